@@ -1,0 +1,20 @@
+"""Contextual bandits that decide and learn on Kafka, exactly once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from banditstream.model import LinUCB
+    from banditstream.serving import load_policy
+    from banditstream.sidecar import RelativeCtr
+
+__all__ = ["LinUCB", "RelativeCtr", "load_policy"]
+
+# Importing numba takes longer than `banditstream --help` may, so each name loads on first use.
+_HOMES = {"LinUCB": "model", "RelativeCtr": "sidecar", "load_policy": "serving"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'banditstream' has no attribute {name!r}")
+    return getattr(import_module(f"banditstream.{_HOMES[name]}"), name)

@@ -1,0 +1,33 @@
+"""Options and output that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from banditstream.settings import Settings
+
+config_option = click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    default=lambda: click.get_current_context().meta.get("config"),
+    help="Settings file (TOML). BANDITSTREAM_* variables override it.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+def start(config: Path | None) -> "Settings":
+    """Read the settings and set up logging."""
+    from banditstream import logs
+    from banditstream.settings import load_settings
+
+    settings = load_settings(config)
+    logs.configure(settings.log.level)
+    return settings
+
+
+def print_json(document: object) -> None:
+    import orjson
+
+    click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))

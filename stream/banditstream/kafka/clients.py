@@ -1,0 +1,126 @@
+"""Make librdkafka clients from the settings, and keep their secrets out of logs and errors."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import structlog
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+
+from banditstream.errors import SettingsError
+from banditstream.settings.sections import Kafka
+
+_Client = TypeVar("_Client")
+_SECRET = re.compile(r"password|secret|passphrase|key\.pem|jaas|oauthbearer\.config")
+
+# The guarantees rest on these, so `[kafka.client]` may not change them.
+_RESERVED = {
+    "auto.offset.reset": "the worker stops when unread records are gone",
+    "bootstrap.servers": "set kafka.bootstrap_servers",
+    "enable.auto.commit": "offsets commit in transactions",
+    "enable.idempotence": "transactions need it",
+    "enable.partition.eof": "the worker needs it to follow progress",
+    "group.id": "set kafka.group_id",
+    "group.instance.id": "set kafka.instance_id",
+    "group.protocol": "fencing relies on the classic protocol",
+    "isolation.level": "only committed records may be read",
+    "partition.assignment.strategy": "fencing relies on the range assignor",
+    "transactional.id": "set kafka.instance_id",
+}
+
+
+def redact(kafka: Kafka, text: object) -> str:
+    """`text` without any secret from `[kafka.client]`."""
+    cleaned = str(text)
+    for key, value in kafka.client.items():
+        if value and _SECRET.search(key):
+            cleaned = cleaned.replace(value, "[redacted]")
+    return cleaned
+
+
+def describe(kafka: Kafka, error: KafkaException | KafkaError) -> str:
+    """A Kafka error in words, fit for a log or a message."""
+    cause = error.args[0] if isinstance(error, KafkaException) else error
+    return redact(kafka, cause.str() if isinstance(cause, KafkaError) else cause)
+
+
+class _Relay(logging.Handler):
+    """Passes librdkafka's own log lines to structlog."""
+
+    def __init__(self, kafka: Kafka) -> None:
+        super().__init__()
+        self._kafka = kafka
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = logging.WARNING if record.levelno >= logging.WARNING else logging.DEBUG
+        structlog.get_logger().log(level, "librdkafka", detail=redact(self._kafka, record.getMessage()))
+
+
+def _make(
+    kind: Callable[[dict[str, Any]], _Client],
+    kafka: Kafka,
+    defaults: Mapping[str, Any],
+    fixed: Mapping[str, Any] | None,
+) -> _Client:
+    if not kafka.bootstrap_servers:
+        raise SettingsError(
+            "no broker address: set kafka.bootstrap_servers in the --config file, "
+            "or BANDITSTREAM_KAFKA_BOOTSTRAP_SERVERS"
+        )
+    for key in sorted(kafka.client.keys() & _RESERVED.keys()):
+        raise SettingsError(f"kafka.client may not set {key}: {_RESERVED[key]}")
+    logger = logging.Logger("librdkafka")
+    logger.addHandler(_Relay(kafka))
+    # One `[kafka.client]` serves consumers and producers, and each warns about the other's keys.
+    logger.addFilter(lambda record: "CONFWARN" not in record.getMessage())
+    common = {"client.id": "banditstream", "reconnect.backoff.max.ms": 1000, "logger": logger}
+    try:
+        return kind(
+            {
+                **common,
+                **defaults,
+                **kafka.client,
+                **(fixed or {}),
+                "bootstrap.servers": kafka.bootstrap_servers,
+            }
+        )
+    except KafkaException as error:
+        raise SettingsError(f"kafka.client: {describe(kafka, error)}") from None
+
+
+def consumer(kafka: Kafka, fixed: Mapping[str, Any] | None = None) -> Consumer:
+    """A consumer of committed records that commits nothing by itself. `fixed` overrides everything."""
+    defaults = {
+        "group.id": f"{kafka.group}.reader",
+        "enable.auto.commit": False,
+        "enable.auto.offset.store": False,
+        "isolation.level": "read_committed",
+        "auto.offset.reset": "error",
+        "fetch.queue.backoff.ms": 10,
+        "fetch.wait.max.ms": 100,
+        "fetch.error.backoff.ms": 100,
+        "queued.max.messages.kbytes": 16_384,
+        "session.timeout.ms": 10_000,
+        "heartbeat.interval.ms": 500,
+    }
+    return _make(Consumer, kafka, defaults, fixed)
+
+
+def producer(kafka: Kafka, fixed: Mapping[str, Any] | None = None) -> Producer:
+    """An idempotent producer; pass `transactional.id` in `fixed` for transactions."""
+    defaults: dict[str, Any] = {
+        "enable.idempotence": True,
+        "retry.backoff.ms": 2,
+        "message.max.bytes": 16 << 20,
+        "queue.buffering.max.messages": 1_000_000,
+    }
+    if fixed and "transactional.id" in fixed:
+        # A dead producer's open transaction holds up every reader for this long.
+        defaults["transaction.timeout.ms"] = 10_000
+    return _make(Producer, kafka, defaults, fixed)
+
+
+def admin(kafka: Kafka) -> AdminClient:
+    return _make(AdminClient, kafka, {}, None)

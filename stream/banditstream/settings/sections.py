@@ -1,0 +1,113 @@
+"""Every setting, with its type, range and default. docs/settings.md explains each."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(gt=0, le=1e15)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e15)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+Role = Literal["arms", "impressions", "clicks", "decisions", "outcomes", "model", "dead_letters", "sidecar"]
+
+
+class Topics(Struct, frozen=True):
+    arms: str = "arms"
+    impressions: str = "impressions"
+    clicks: str = "clicks"
+    decisions: str = "decisions"
+    outcomes: str = "outcomes"
+    model: str = "model"
+    dead_letters: str = "dead-letters"
+    sidecar: str = "sidecar"
+
+
+class Kafka(Struct, frozen=True):
+    bootstrap_servers: str = ""
+    topic_prefix: str = ""
+    group_id: str = ""
+    instance_id: str = ""
+    topics: Topics = field(default_factory=Topics)
+    client: dict[str, str] = field(default_factory=dict)
+
+    def topic(self, role: Role) -> str:
+        """The full name of the topic that plays `role`."""
+        return f"{self.topic_prefix}{getattr(self.topics, role)}"
+
+    @property
+    def group(self) -> str:
+        """The workers' consumer group. Deployments with different prefixes differ by default."""
+        return self.group_id or f"{self.topic_prefix}banditstream"
+
+    def __repr__(self) -> str:
+        # `client` holds passwords.
+        return f"Kafka(bootstrap_servers={self.bootstrap_servers!r}, topic_prefix={self.topic_prefix!r}, ...)"
+
+
+class Model(Struct, frozen=True):
+    context_dim: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    arm_dim: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    policy: str = "linucb"
+    alpha: NonNegative | None = None
+    ridge: Positive | None = None
+    shared_ridge: Positive | None = None
+    epsilon: Share = 0.05
+    half_life_s: Positive | None = None
+    seed: Annotated[int, Meta(ge=0)] = 0
+
+
+class Features(Struct, frozen=True):
+    context: dict[str, Any] = field(default_factory=dict)
+    arm: dict[str, Any] = field(default_factory=dict)
+    file: str = ""
+
+
+class Buckets(Struct, frozen=True):
+    holdout: Share = 0.05
+    deploy: Share = 0.0
+    salt: str = "banditstream"
+    deploy_policy: str = ""
+
+    def __post_init__(self) -> None:
+        if self.holdout + self.deploy > 1 + 1e-12:
+            raise ValueError("holdout and deploy add up to more than 1")
+
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        """The shares of holdout, learn and deploy."""
+        return self.holdout, max(0.0, 1 - self.holdout - self.deploy), self.deploy
+
+
+class Join(Struct, frozen=True):
+    window_s: Annotated[float, Meta(gt=0, le=90 * 86_400)] = 600.0
+    grace_s: Annotated[float, Meta(ge=0, le=86_400)] = 2.0
+    max_decision_delay_s: Annotated[float, Meta(gt=0)] = 10.0
+    max_memory_mb: Positive = 1024.0
+
+
+class Worker(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: Port = 9464
+    ports_to_try: Annotated[int, Meta(ge=1, le=1024)] = 64
+    checkpoint_s: Annotated[float, Meta(ge=0.01, le=60)] = 0.25
+
+
+class Sidecar(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: Port = 8080
+
+
+class Log(Struct, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+
+
+class Settings(Struct, frozen=True):
+    kafka: Kafka = field(default_factory=Kafka)
+    model: Model = field(default_factory=Model)
+    features: Features = field(default_factory=Features)
+    buckets: Buckets = field(default_factory=Buckets)
+    join: Join = field(default_factory=Join)
+    worker: Worker = field(default_factory=Worker)
+    sidecar: Sidecar = field(default_factory=Sidecar)
+    log: Log = field(default_factory=Log)

@@ -1,0 +1,77 @@
+"""The arguments that name a log, shared by `evaluate`, `train` and `compare`."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from banditstream.cli._options import config_option, start
+
+if TYPE_CHECKING:
+    from banditstream.offline.logs import Log
+
+
+def _names(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, ...]:
+    return tuple(name.strip() for name in (text or "").split(",") if name.strip())
+
+
+_COLUMNS = {
+    "arm": "the arm shown",
+    "reward": "the reward",
+    "propensity": "the probability that this arm was shown",
+    "user": "the user, if known",
+    "slot": "the slot, from 0 or 1",
+    "time": "the time",
+    "candidates": "the arms that could have been shown",
+}
+_LISTS = {
+    "feature_columns": ("--features", "Table: the feature columns. [default: all the others]"),
+    "ignored_columns": ("--ignore", "Table: columns that are not features."),
+    "header": ("--header", "Table without a header: the names of its first columns."),
+}
+_PARAMETERS = [
+    click.argument(
+        "paths", metavar="LOG...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
+    ),
+    click.option(
+        "--format",
+        "log_format",
+        type=click.Choice(["outcomes", "table", "r6", "obd"], case_sensitive=False),
+        help="This product's outcomes, CSV or Parquet, Yahoo R6, or an Open Bandit folder. "
+        "[default: recognised from LOG]",
+    ),
+    click.option("--uniform", is_flag=True, help="Each arm shown was drawn uniformly from its candidates."),
+    *(
+        click.option(f"--{role}-column", metavar="NAME", help=f"Table: {meaning}. [default: {role}]")
+        for role, meaning in _COLUMNS.items()
+    ),
+    *(
+        click.option(flag, name, metavar="A,B", callback=_names, help=meaning)
+        for name, (flag, meaning) in _LISTS.items()
+    ),
+    config_option,
+]
+
+
+def log_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add LOG... and the options that describe it. `command` gets them as one argument, `log: Log`.
+
+    The settings are in `log.options.settings`. What the reader skipped is printed when the command ends.
+    """
+
+    @functools.wraps(command)
+    def run(paths: tuple[Path, ...], log_format: str | None, config: Path | None, **others: Any) -> None:
+        from banditstream.offline.logs import LogOptions, open_log
+
+        names = ["uniform", *(f"{role}_column" for role in _COLUMNS), *_LISTS]
+        options = LogOptions(settings=start(config), **{name: others.pop(name) for name in names})
+        log: Log = open_log(paths, log_format, options)
+        command(log=log, **others)
+        for note in log.notes:
+            click.echo(f"Note: {note}", err=True)
+
+    for parameter in reversed(_PARAMETERS):
+        run = parameter(run)
+    return run

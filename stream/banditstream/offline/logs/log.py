@@ -1,0 +1,154 @@
+"""What every log format has in common: options, arm numbers, checks and the summary."""
+
+import gzip
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from io import BufferedIOBase
+from pathlib import Path
+
+import numpy as np
+
+from banditstream.arrays import Floats, Hashes, Ints
+from banditstream.engine.text import hash_ids, json_column
+from banditstream.errors import InputError
+from banditstream.model.statistics import unusable
+from banditstream.offline.logs.batch import Batch
+from banditstream.settings import Settings
+
+BATCH_ROWS = 32_768
+MAX_LINE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogOptions:
+    uniform: bool = False  # declares that each arm shown was drawn uniformly from its candidates
+    allow_missing_propensities: bool = False  # for work that needs none: they are NaN, not refused
+    settings: Settings | None = None  # for its feature schema
+
+    # Tables only. Names match in any letter case. None takes the column with the role's own name, if any.
+    arm_column: str | None = None
+    reward_column: str | None = None
+    propensity_column: str | None = None
+    user_column: str | None = None
+    slot_column: str | None = None
+    time_column: str | None = None
+    candidates_column: str | None = None
+    feature_columns: Sequence[str] = ()  # by default, all the others
+    ignored_columns: Sequence[str] = ()
+    header: Sequence[str] = ()  # for a file without one: the names of its first columns
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    arm_ids: Sequence[str]
+    arm_features: Floats
+    arm_rows: Ints  # how often each arm was shown
+    arm_rewards: Floats  # and the sum of its rewards
+
+
+class Log(ABC):
+    """A log that streams as `Batch`es, in constant memory, each time it is iterated.
+
+    Iterating raises `InputError` with the file, line and cause of the first row that is not usable.
+    """
+
+    context_dim: int
+    arm_dim: int = 0
+    feature_names: Sequence[str] = ()  # of the context's columns, where they have names
+    schema: dict[str, object] | None = None  # the [features.context] table, where one was proposed
+
+    def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
+        self.paths = list(paths)
+        self.options = options
+        self._numbers: dict[str, int] = {}
+        self._arm_ids: list[str] = []
+        self._oddities: Counter[str] = Counter()
+
+    @abstractmethod
+    def _batches(self) -> Iterator[Batch]:
+        """Unchecked rows, with NaN for a missing propensity."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._oddities.clear()
+        rows = 0
+        for batch in self._batches():
+            if len(batch):
+                rows += len(batch)
+                yield self._checked(batch)
+        if not rows:
+            raise InputError("; ".join([f"{self.name} has no usable rows", *self.notes]))
+
+    @property
+    def name(self) -> str:
+        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return f"{self.paths[0]}{more}"
+
+    @property
+    def notes(self) -> list[str]:
+        """What the latest pass skipped or tolerated. Show these to the user."""
+        return [f"{what}: {count:,}" for what, count in self._oddities.items() if count]
+
+    @cached_property
+    def summary(self) -> Summary:
+        """Totals and every arm. The first use reads the whole log."""
+        counts, sums = np.zeros(0, np.int64), np.zeros(0)
+        for batch in self:
+            arms = len(batch.arm_ids)
+            counts = np.pad(counts, (0, arms - len(counts))) + np.bincount(batch.arms, minlength=arms)
+            sums = np.pad(sums, (0, arms - len(sums))) + np.bincount(batch.arms, batch.rewards, arms)
+        return Summary(int(counts.sum()), batch.arm_ids, batch.arm_features, counts, sums)
+
+    def _number(self, arm: str) -> int:
+        if arm not in self._numbers:
+            self._numbers[arm] = len(self._arm_ids)
+            self._arm_ids.append(arm)
+        return self._numbers[arm]
+
+    def _checked(self, batch: Batch) -> Batch:
+        if self.options.uniform:
+            batch = replace(batch, propensities=1 / batch.pool_sizes)
+        missing = np.isnan(batch.propensities)
+        for row in np.flatnonzero(missing & (not self.options.allow_missing_propensities))[:1]:
+            raise InputError(
+                f"{batch.where(row)}: the propensity is missing. "
+                "If each arm was drawn uniformly from its candidates, say so with --uniform"
+            )
+        for row in np.flatnonzero((batch.propensities <= 0) | (batch.propensities > 1))[:1]:
+            raise InputError(
+                f"{batch.where(row)}: the propensity is {batch.propensities[row]:g}; "
+                "it must be above 0 and at most 1"
+            )
+        for row in np.flatnonzero(~np.isfinite(batch.rewards))[:1]:
+            raise InputError(f"{batch.where(row)}: the reward is missing or not finite")
+        for bad, cause in sorted(unusable(batch.contexts).items())[:1]:
+            for column, name in enumerate(self.feature_names):
+                cause = cause.replace(f"[{column}]", f"feature {name!r}")
+            raise InputError(f"{batch.where(bad)}: context {cause}")
+        return batch
+
+
+def user_hashes(users: Sequence[object]) -> Hashes:
+    return hash_ids(json_column(users), 0)
+
+
+def arm_order(arm: str) -> tuple[int, int, str]:
+    """Sorts whole numbers by value, then the other ids as text."""
+    return (0, len(arm), arm) if arm.isdecimal() else (1, 0, arm)
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BufferedIOBase]:
+    """The file, unpacked if its name ends in .gz, and past any UTF-8 byte order mark."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            if file.read(3) != b"\xef\xbb\xbf":
+                file.seek(0)
+            yield file
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is not a complete gzip file: {error}") from None

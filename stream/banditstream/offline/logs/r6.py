@@ -1,0 +1,119 @@
+"""Yahoo's Front Page Today Module logs, R6A and R6B: plain or gzip, any number of files in a row."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from banditstream.arrays import Bytes, Ints
+from banditstream.errors import InputError
+from banditstream.offline.logs.batch import Batch, Pools
+from banditstream.offline.logs.log import MAX_LINE_BYTES, Log, LogOptions, open_bytes
+from banditstream.offline.logs.r6_parser import CAUSES, Columns, parse
+
+_R6A_DIMS, _R6B_DIMS = (6, 6), (136, 0)
+_BLOCK_BYTES = 4 * MAX_LINE_BYTES
+_ROWS = 16_384
+_POOL_ENTRIES = 65_536
+_ODD = "articles with a feature id out of range (that feature was left out)"
+
+
+class R6Log(Log):
+    """Feature id `i` is column `i - 1`, so the constant comes first."""
+
+    def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
+        super().__init__(paths, options)
+        kinds = {path: _is_r6b(path) for path in paths}
+        if {True, False} <= set(kinds.values()):
+            raise InputError(f"{self.name} mix R6A and R6B files, whose features differ")
+        is_r6b = any(kinds.values())
+        self.context_dim, self.arm_dim = _R6B_DIMS if is_r6b else _R6A_DIMS
+        self._prefix = "id-" if is_r6b else ""
+        self._features = np.zeros((0, self.arm_dim))
+        self._odd_articles: set[int] = set()
+
+    def _batches(self) -> Iterator[Batch]:
+        for path in self.paths:
+            line = 1
+            for data in _whole_lines(path):
+                at = 0
+                while at < len(data):
+                    out = self._room()
+                    rows, pools, reached, line, cause = parse(data, at, line, out)
+                    if cause:
+                        found = bytes(data[reached : reached + 40]).split(b"\n")[0].decode(errors="replace")
+                        raise InputError(f"{path}, line {line}: {CAUSES[cause]}, at {found.strip()!r}")
+                    if reached == at:
+                        raise InputError(f"{path}, line {line}: the pool has over {_POOL_ENTRIES:,} articles")
+                    at = reached
+                    yield self._batch(out, rows, pools, path)
+
+    def _room(self) -> Columns:
+        return Columns(
+            seconds=np.empty(_ROWS, np.int64),
+            shown=np.empty(_ROWS, np.int64),
+            clicks=np.empty(_ROWS),
+            contexts=np.zeros((_ROWS, self.context_dim)),
+            pool_of=np.empty(_ROWS, np.int64),
+            lines=np.empty(_ROWS, np.int64),
+            pool_starts=np.zeros(_ROWS + 1, np.int64),
+            articles=np.empty(_POOL_ENTRIES, np.int64),
+            features=np.zeros((_POOL_ENTRIES, self.arm_dim)),
+            odd=np.empty(_POOL_ENTRIES, np.int64),
+        )
+
+    def _batch(self, out: Columns, rows: int, pool_count: int, path: Path) -> Batch:
+        starts = out.pool_starts[: pool_count + 1].copy()
+        pools = Pools(starts, self._take_in_articles(out, starts[-1]))
+        sizes = pools.sizes()[out.pool_of[:rows]]
+        return Batch(
+            contexts=out.contexts[:rows],
+            arms=pools.arms[out.shown[:rows]],
+            rewards=out.clicks[:rows],
+            propensities=1 / sizes,
+            slots=np.zeros(rows, np.int64),
+            pool_of=out.pool_of[:rows],
+            pool_sizes=sizes,
+            lines=out.lines[:rows],
+            times=out.seconds[:rows] * 1000,
+            pools=pools,
+            arm_ids=self._arm_ids[:],
+            arm_features=self._features,
+            source=str(path),
+        )
+
+    def _take_in_articles(self, out: Columns, count: int) -> Ints:
+        """The arm numbers of the parsed pools' entries. An article keeps the features it first had."""
+        articles, first, place = np.unique(out.articles[:count], return_index=True, return_inverse=True)
+        numbers = np.array([self._number(f"{self._prefix}{article}") for article in articles], np.int64)
+        new = first[numbers >= len(self._features)]
+        if len(new):
+            self._features = np.concatenate([self._features, out.features[new]])
+        self._odd_articles.update(np.unique(out.articles[:count][out.odd[:count] > 0]).tolist())
+        self._oddities[_ODD] = len(self._odd_articles)
+        return numbers[place]
+
+
+def _is_r6b(path: Path) -> bool | None:
+    """R6B features are bare ids, with no `:value`. None for an empty file."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name the R6 files in it, in order, as in {path}/*.gz")
+    with open_bytes(path) as file:
+        head = file.read(65_536).strip()
+    return b":" not in head.partition(b"\n")[0] if head else None
+
+
+def _whole_lines(path: Path) -> Iterator[Bytes]:
+    """Blocks that end with a newline. Each is overwritten by the next."""
+    buffer = bytearray(_BLOCK_BYTES + 1)
+    data, kept = np.frombuffer(buffer, np.uint8), 0
+    with open_bytes(path) as file:
+        while size := file.readinto(memoryview(buffer)[kept:_BLOCK_BYTES]):
+            end = buffer.rfind(b"\n", 0, kept + size) + 1
+            kept += size - end
+            if kept > MAX_LINE_BYTES:
+                raise InputError(f"{path} has a line of over {MAX_LINE_BYTES >> 20} MB")
+            yield data[:end]
+            buffer[:kept] = buffer[end : end + kept]
+    data[kept] = ord("\n")
+    yield data[: kept + 1]

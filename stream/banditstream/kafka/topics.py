@@ -1,0 +1,210 @@
+"""Create, inspect and delete the topics of one deployment."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, get_args
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient, ClusterMetadata, ConfigResource, ResourceType
+from confluent_kafka.cimpl import NewTopic
+
+from banditstream.errors import ClusterError, SettingsError
+from banditstream.kafka import clients
+from banditstream.settings.sections import Kafka, Role, Settings
+
+DEFAULT_PARTITIONS = 12
+ROLES: tuple[Role, ...] = get_args(Role)
+PARTITIONED: tuple[Role, ...] = ("impressions", "clicks", "decisions", "outcomes")
+
+_TIMEOUT_S = 30.0
+_DAY_MS = 86_400_000
+_LARGE_RECORD = 16 << 20
+
+
+class Topic(NamedTuple):
+    """A topic as the cluster has it. `partitions` is 0 when it does not exist."""
+
+    role: Role
+    name: str
+    partitions: int
+    replicas: int
+    config: dict[str, str]
+
+
+def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
+    """The topic settings that `create_topics` gives to `role`, replication aside."""
+    stream = {"cleanup.policy": "delete", "retention.ms": 7 * _DAY_MS + 2 * _window_ms(settings)}
+    # Retention by size would drop open windows just when traffic is heaviest.
+    output = {**stream, "retention.bytes": -1, "max.message.bytes": _LARGE_RECORD}
+    # Only closed segments are compacted, and a restore reads all the rest.
+    state = {
+        "cleanup.policy": "compact",
+        "segment.bytes": 2 * _LARGE_RECORD,
+        "segment.ms": 60_000,
+        "min.cleanable.dirty.ratio": 0.1,
+        "min.compaction.lag.ms": 0,
+        "delete.retention.ms": 3_600_000,
+        "max.message.bytes": _LARGE_RECORD,
+    }
+    configs: dict[Role, dict[str, object]] = {
+        # The lag keeps the pool's history for recordings.
+        "arms": {"cleanup.policy": "compact", "min.compaction.lag.ms": 7 * _DAY_MS},
+        "impressions": stream,
+        "clicks": stream,
+        "decisions": output,
+        "outcomes": output,
+        "model": state,
+        "sidecar": state,
+        "dead_letters": {"cleanup.policy": "delete", "max.message.bytes": _LARGE_RECORD},
+    }
+    return {key: str(value) for key, value in configs[role].items()}
+
+
+def create_topics(settings: Settings, partitions: int | None = None) -> list[str]:
+    """Create the topics that are missing, wait until they serve, and return their names.
+
+    Existing topics are never changed, and new partitioned topics take their count from them.
+    """
+    kafka = settings.kafka
+    names = {role: kafka.topic(role) for role in ROLES}
+    if len(set(names.values())) < len(names):
+        raise SettingsError("kafka.topics gives two topics the same name")
+    with _admin(kafka, "create the topics") as (admin, cluster):
+        existing = [cluster.topics[names[role]] for role in PARTITIONED if names[role] in cluster.topics]
+        count = len(existing[0].partitions) if existing else partitions or DEFAULT_PARTITIONS
+        replicas = min(len(cluster.brokers), 3)
+        durability = {"min.insync.replicas": "2" if replicas == 3 else "1"}
+        missing = [
+            NewTopic(
+                name,
+                num_partitions=count if role in PARTITIONED else 1,
+                replication_factor=replicas,
+                config=wanted_config(settings, role) | durability,
+            )
+            for role, name in names.items()
+            if name not in cluster.topics
+        ]
+        created = []
+        for name, future in (admin.create_topics(missing) if missing else {}).items():
+            with _ignoring(KafkaError.TOPIC_ALREADY_EXISTS):
+                future.result()
+                created.append(name)
+        _wait_for_leaders(admin, [topic.topic for topic in missing])
+    return created
+
+
+def inspect_topics(kafka: Kafka) -> list[Topic]:
+    """One entry for each role. Raises `ClusterError` when the cluster does not answer."""
+    topics = []
+    with _admin(kafka, "read the topics' settings") as (admin, cluster):
+        for role in ROLES:
+            name = kafka.topic(role)
+            if name not in cluster.topics:
+                topics.append(Topic(role, name, 0, 0, {}))
+                continue
+            partitions = cluster.topics[name].partitions.values()
+            (future,) = admin.describe_configs([ConfigResource(ResourceType.TOPIC, name)]).values()
+            config = {key: str(entry.value) for key, entry in future.result().items()}
+            replicas = min((len(partition.replicas) for partition in partitions), default=0)
+            topics.append(Topic(role, name, len(partitions), replicas, config))
+    return topics
+
+
+def problems(settings: Settings, topics: Iterable[Topic], partitions: int | None = None) -> list[str]:
+    """What would break this deployment, each with its fix. Settings that merely differ are left alone."""
+    found = []
+    counts = {}
+    for topic in topics:
+        if not topic.partitions:
+            found.append(f"{topic.name} does not exist: run `banditstream topics create`")
+            continue
+        if topic.role in PARTITIONED:
+            counts[topic.name] = topic.partitions
+        elif topic.role != "dead_letters" and topic.partitions != 1:
+            found.append(f"{topic.name} has {topic.partitions} partitions: create it again with 1")
+        wanted = wanted_config(settings, topic.role)
+        found += [
+            f"{topic.name} has {key}={topic.config[key]}, so {harm}: set {key}={wanted[key]}"
+            for key, harm in _harmful_settings(settings, topic, wanted)
+        ]
+    listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
+    if len(set(counts.values())) > 1:
+        found.append(
+            f"the partition counts differ ({listed}), so clicks would miss their impressions: "
+            "create these topics again with one count"
+        )
+    elif partitions and set(counts.values()) - {partitions}:
+        found.append(
+            f"the topics exist without the {partitions} partitions asked for ({listed}). Changing the count "
+            "would part clicks from their impressions: use a new kafka.topic_prefix, or drop --partitions"
+        )
+    return found
+
+
+def delete_topics(kafka: Kafka) -> None:
+    """Delete this deployment's topics, and no others, with everything in them."""
+    with _admin(kafka, "delete the topics") as (admin, _):
+        for future in admin.delete_topics([kafka.topic(role) for role in ROLES]).values():
+            with _ignoring(KafkaError.UNKNOWN_TOPIC_OR_PART):
+                future.result()
+
+
+def _window_ms(settings: Settings) -> int:
+    return round(1000 * (settings.join.window_s + settings.join.grace_s))
+
+
+def _harmful_settings(settings: Settings, topic: Topic, wanted: dict[str, str]) -> Iterator[tuple[str, str]]:
+    policy = topic.config["cleanup.policy"]
+    if wanted["cleanup.policy"] == "compact" and policy != "compact":
+        yield "cleanup.policy", "retention will delete live state"
+    if topic.role in PARTITIONED and "compact" in policy:
+        yield "cleanup.policy", "compaction may remove records that are still needed"
+    if topic.role in ("decisions", "clicks") and 0 <= int(topic.config["retention.ms"]) < 2 * _window_ms(
+        settings
+    ):
+        yield "retention.ms", "open windows may be gone before a worker restores them"
+    if int(topic.config["max.message.bytes"]) < int(wanted.get("max.message.bytes", 0)):
+        yield "max.message.bytes", "a large record would stop its writer"
+
+
+@contextmanager
+def _admin(kafka: Kafka, purpose: str) -> Iterator[tuple[AdminClient, ClusterMetadata]]:
+    admin = clients.admin(kafka)
+    try:
+        cluster = admin.list_topics(timeout=10)
+    except KafkaException as error:
+        admin.poll(0)  # logs librdkafka's reason, such as a refused password
+        raise unreachable(kafka, error) from None
+    try:
+        yield admin, cluster
+    except KafkaException as error:
+        raise ClusterError(f"could not {purpose}: {clients.describe(kafka, error)}") from None
+
+
+def unreachable(kafka: Kafka, error: KafkaException) -> ClusterError:
+    return ClusterError(
+        f"no answer from Kafka at {kafka.bootstrap_servers} ({clients.describe(kafka, error)}): "
+        "check kafka.bootstrap_servers, and the TLS and SASL settings in [kafka.client]"
+    )
+
+
+@contextmanager
+def _ignoring(code: int) -> Iterator[None]:
+    try:
+        yield
+    except KafkaException as error:
+        if error.args[0].code() != code:
+            raise
+
+
+def _wait_for_leaders(admin: AdminClient, names: list[str]) -> None:
+    deadline = time.monotonic() + _TIMEOUT_S
+    for name in names:
+        while True:
+            partitions = admin.list_topics(name, timeout=_TIMEOUT_S).topics[name].partitions.values()
+            if partitions and all(partition.leader >= 0 for partition in partitions):
+                break
+            if time.monotonic() > deadline:
+                raise ClusterError(f"{name} was created, but has partitions without a leader")
+            time.sleep(0.05)

@@ -1,0 +1,116 @@
+"""The features of Li et al. (2010, section 5.2): raw vectors become a few cluster memberships.
+
+This module applies, saves and loads them, and needs only NumPy. `conjoint_fit` learns them.
+"""
+
+import hashlib
+import io
+import zipfile
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from banditstream.arrays import Floats, Mask
+from banditstream.errors import InputError
+from banditstream.files import write_atomically
+
+_VERSION = 1
+_MAX_MB = 256
+
+
+def unit_rows(raw: Floats) -> Floats:
+    """Each row scaled to length 1. A row of zeros stays as it is."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", raw, raw))
+    scaled: Floats = raw / np.where(lengths > 0, lengths, 1)[:, None]
+    return scaled
+
+
+@dataclass(frozen=True)
+class Side:
+    """The users' or the articles' half of the features."""
+
+    kept: Mask  # (raw_dim,): the raw features with enough support
+    projection: Floats  # (kept + 1, p); the last row belongs to the constant
+    centres: Floats  # (clusters, p)
+    width: float  # a membership is proportional to exp(−distance² / width)
+
+    def __post_init__(self) -> None:
+        if not (
+            self.kept.dtype == np.bool_
+            and (self.kept.ndim, self.projection.ndim, self.centres.ndim) == (1, 2, 2)
+            and len(self.centres)
+            and self.projection.shape == (self.kept.sum() + 1, self.centres.shape[1])
+            and np.isfinite(self.projection).all()
+            and np.isfinite(self.centres).all()
+            and self.width > 0
+        ):
+            raise InputError("its arrays do not fit together")
+
+    @property
+    def raw_dim(self) -> int:
+        return len(self.kept)
+
+    @property
+    def dim(self) -> int:
+        return len(self.centres) + 1
+
+    def transform(self, raw: ArrayLike) -> Floats:
+        """(n, raw_dim) to (n, dim): the constant 1, then memberships that sum to 1, as in Yahoo's R6A."""
+        rows = np.asarray(raw, np.float64)
+        if rows.ndim != 2 or rows.shape[1] != self.raw_dim:
+            raise InputError(f"expected rows of {self.raw_dim} raw features, not the shape {rows.shape}")
+        # ‖ψ‖² is the same for every centre, so the projection itself is never formed.
+        pull = self.projection @ self.centres.T
+        logits = 2 * (unit_rows(rows[:, self.kept]) @ pull[:-1] + pull[-1]) - (self.centres**2).sum(axis=1)
+        kernels = np.exp((logits - logits.max(axis=1, keepdims=True)) / self.width)
+        return np.column_stack([np.ones(len(rows)), kernels / kernels.sum(axis=1, keepdims=True)])
+
+
+@dataclass(frozen=True)
+class Conjoint:
+    users: Side
+    articles: Side
+
+    @property
+    def digest(self) -> str:
+        """Changes whenever the features do."""
+        return hashlib.sha256(b"".join(part.tobytes() for part in self._arrays().values())).hexdigest()[:16]
+
+    def save(self, path: Path | str) -> None:
+        """Write a NumPy .npz archive, with no pickle, atomically."""
+        archive = io.BytesIO()
+        np.savez(archive, conjoint_version=_VERSION, **self._arrays())
+        write_atomically(Path(path), archive.getvalue())
+
+    def _arrays(self) -> dict[str, Any]:
+        return {
+            f"{side.name}_{field.name}": np.asarray(getattr(getattr(self, side.name), field.name))
+            for side in fields(self)
+            for field in fields(Side)
+        }
+
+
+def load_conjoint(path: Path | str) -> Conjoint:
+    """Read what `Conjoint.save` wrote. Raises `InputError`."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > _MAX_MB << 20:
+                raise InputError(f"it unpacks to over {_MAX_MB} MB")
+        with np.load(path, allow_pickle=False) as arrays:
+            if (version := int(arrays["conjoint_version"])) > _VERSION:
+                raise InputError(f"it has format version {version}; upgrade banditstream to read it")
+            users, articles = (
+                Side(
+                    arrays[f"{side}_kept"],
+                    arrays[f"{side}_projection"],
+                    arrays[f"{side}_centres"],
+                    float(arrays[f"{side}_width"]),
+                )
+                for side in ("users", "articles")
+            )
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, MemoryError) as error:
+        raise InputError(f"{path} is not a usable file from `banditstream features fit`: {error}") from None
+    return Conjoint(users, articles)

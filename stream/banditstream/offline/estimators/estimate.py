@@ -1,0 +1,51 @@
+"""One estimate, with what is needed to judge it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["ok", "weak", "unsupported"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """A policy's mean reward a row, and its 95% interval. What the log cannot tell is None."""
+
+    policy: str
+    estimator: str
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    mean_weight: float | None = None  # S: near 1 when the log covers the policy
+    effective_rows: float = 0.0  # (Σw)² / Σw²
+    rows: int = 0
+    slot: int | None = None  # from 1; None for all slots together
+    logged: float | None = None  # the logging policy's mean reward on the same rows
+    gain: float | None = None  # value − logged
+    gain_low: float | None = None
+    gain_high: float | None = None
+    status: Status = "ok"
+    flag: str | None = None  # why the status is not "ok"
+
+    @property
+    def verdict(self) -> str:
+        """How the policy compares with the logging policy, in one sentence."""
+        if self.value is None or self.logged is None or self.gain_low is None or self.gain_high is None:
+            return f"Cannot be compared with the logging policy: {self.flag}."
+        finding = "No clear difference from"
+        if self.gain_low > 0 or self.gain_high < 0:
+            finding = "Better than" if self.gain_low > 0 else "Worse than"
+        caution = "" if self.flag is None else f" Weak evidence: {self.flag}."
+        return (
+            f"{finding} the logging policy: {self.value:.4g} against {self.logged:.4g}, "
+            f"a gain of {self.gain_text}.{caution}"
+        )
+
+    @property
+    def gain_text(self) -> str:
+        """The gain and its interval, as a share of the logged reward where that is positive."""
+        if self.gain is None or self.logged is None or self.gain_low is None or self.gain_high is None:
+            return ""
+        unit, style = (self.logged, "+.1%") if self.logged > 0 else (1.0, "+.3g")
+        return (
+            f"{self.gain / unit:{style}} ({self.gain_low / unit:{style}} to {self.gain_high / unit:{style}})"
+        )

@@ -1,0 +1,147 @@
+"""The default BanditNet network, for inference. `banditstream.banditnet.network` trains it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+from numpy.typing import ArrayLike, NDArray
+
+from banditstream.arrays import Floats
+from banditstream.errors import InputError
+
+Singles = NDArray[np.float32]
+CLIP = 6.0  # standard deviations; one wild feature must not decide alone
+_CHUNK = 512  # rows whose activations stay in the CPU's cache
+
+
+class Scaling(NamedTuple):
+    mean: Floats
+    scale: Floats
+
+    def apply(self, values: Floats) -> Singles:
+        # In double precision first: a float32 cannot tell 1.7e9 from 1.7e9 + 60.
+        scaled = (values - self.mean) / self.scale
+        return scaled.clip(-CLIP, CLIP, out=scaled).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    """A softmax over score(x, a) = [h(x), 1] · (own[a] + v[a] @ shared)."""
+
+    arms: list[str]
+    columns: list[str]  # the contexts' column names, where the log had them
+    context_scaling: Scaling
+    layers: list[tuple[Singles, Singles]]  # h: each layer's (inputs, outputs) weights and its biases
+    own: Singles  # (arms, width + 1)
+    shared: Singles  # (arm_dim, width + 1)
+    arm_scaling: Scaling
+    arm_features: Floats  # (arms, arm_dim), as they were in the log
+
+    def __repr__(self) -> str:
+        return f"Policy({self.digest}, {len(self.arms)} arms, {self.context_dim} context features)"
+
+    @property
+    def context_dim(self) -> int:
+        return len(self.context_scaling.mean)
+
+    @property
+    def arm_dim(self) -> int:
+        return len(self.shared)
+
+    def arrays(self) -> dict[str, Floats | Singles]:
+        """Every array by the name it has in the policy file."""
+        named: dict[str, Floats | Singles] = {
+            "context_mean": self.context_scaling.mean,
+            "context_scale": self.context_scaling.scale,
+            "arm_mean": self.arm_scaling.mean,
+            "arm_scale": self.arm_scaling.scale,
+            "arm_features": self.arm_features,
+            "own": self.own,
+            "shared": self.shared,
+        }
+        for depth, (weights, biases) in enumerate(self.layers):
+            named[f"weights{depth}"], named[f"biases{depth}"] = weights, biases
+        return named
+
+    @cached_property
+    def digest(self) -> str:
+        """Names this policy in decisions and outcomes. It follows the content, not the file."""
+        content = hashlib.sha256(orjson.dumps(self.arms))
+        for array in self.arrays().values():
+            content.update(array.tobytes())
+        return content.hexdigest()[:12]
+
+    def probabilities(self, contexts: ArrayLike) -> Floats:
+        """(rows, arms), in the order of `arms`. Raises InputError for unusable contexts."""
+        return _softmax(self._scores(contexts, self._vectors))
+
+    def pool_probabilities(
+        self, contexts: ArrayLike, arm_ids: Sequence[str], arm_features: ArrayLike | None = None
+    ) -> Floats:
+        """(rows, len(arm_ids)): the policy over another pool of arms.
+
+        An arm that the log lacked is scored by its features. If the policy has none to go by, that
+        arm gets 0, and a pool of only such arms gets rows of zeros.
+        """
+        scores = self.pool_scores(contexts, arm_ids, arm_features)
+        return _softmax(scores) if np.isfinite(scores[:1]).any() else np.zeros_like(scores)
+
+    def pool_scores(
+        self, contexts: ArrayLike, arm_ids: Sequence[str], arm_features: ArrayLike | None = None
+    ) -> Floats:
+        """The logits behind `pool_probabilities`; -inf for an arm that cannot be scored."""
+        positions = np.array([self._positions.get(str(arm), -1) for arm in arm_ids], dtype=np.int64)
+        known = positions >= 0
+        if self.arm_dim == 0 or arm_features is None:
+            scores = self._scores(contexts, self._vectors[positions])
+            scores[:, ~known] = -np.inf
+            return scores
+        features = _table(arm_features, self.arm_dim, "arm features")
+        if len(features) != len(positions):
+            raise InputError(f"there are {len(positions)} arms but {len(features)} rows of arm features")
+        vectors = self.own[positions] * known[:, None] + self.arm_scaling.apply(features) @ self.shared
+        return self._scores(contexts, vectors)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {arm: position for position, arm in enumerate(self.arms)}
+
+    @cached_property
+    def _vectors(self) -> Singles:
+        return self.own + self.arm_scaling.apply(self.arm_features) @ self.shared
+
+    def _scores(self, contexts: ArrayLike, vectors: Singles) -> Floats:
+        table = _table(contexts, self.context_dim, "contexts")
+        scores = np.empty((len(table), len(vectors)))
+        for start in range(0, len(table), _CHUNK):
+            hidden = self.context_scaling.apply(table[start : start + _CHUNK])
+            for weights, biases in self.layers:
+                hidden = hidden @ weights
+                hidden += biases
+                np.maximum(hidden, 0, out=hidden)
+            np.add(hidden @ vectors[:, :-1].T, vectors[:, -1], out=scores[start : start + _CHUNK])
+        return scores
+
+
+def _softmax(scores: Floats) -> Floats:
+    scores -= scores.max(axis=1, keepdims=True)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(axis=1, keepdims=True)
+    return scores
+
+
+def _table(values: ArrayLike, width: int, name: str) -> Floats:
+    try:
+        table = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be rows of {width} numbers: {error}") from None
+    if table.ndim != 2 or table.shape[1] != width:
+        raise InputError(f"{name} must have the shape (rows, {width}), not {table.shape}")
+    if not np.isfinite(table).all():
+        row, column = np.argwhere(~np.isfinite(table))[0]
+        raise InputError(f"{name}[{row}][{column}] is not finite")
+    return table

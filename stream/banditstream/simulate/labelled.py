@@ -1,0 +1,116 @@
+"""A labelled table as traffic: each class is an arm, and a row clicks only on its own class."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from banditstream import tables
+from banditstream.arrays import Floats, Ints
+from banditstream.errors import InputError
+from banditstream.simulate.source import Source, Visits
+
+_MAX_CLASSES = 10_000
+_MAX_WIDTH = 1023
+
+Column = list[float | None] | list[str | None]
+
+
+class LabelledTable(NamedTuple):
+    """`columns` holds the features by name: numbers, or text for categories. None is a missing cell."""
+
+    classes: list[str]
+    labels: Ints
+    columns: dict[str, Column]
+
+    def records(self) -> list[dict[str, float | str | None]]:
+        """Each row's features as an object, for a feature schema."""
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*self.columns.values(), strict=True)]
+
+    def matrix(self) -> Floats:
+        """Each row as a vector, with no constant: numbers unscaled (missing is 0), categories one-hot."""
+        categories = {
+            name: sorted({cell for cell in cells if isinstance(cell, str)})
+            for name, cells in self.columns.items()
+        }
+        if (width := sum(len(values) or 1 for values in categories.values())) > _MAX_WIDTH:
+            widest = max(categories, key=lambda name: len(categories[name]))
+            raise InputError(
+                f"the table needs {width:,} numbers a row and the limit is {_MAX_WIDTH:,} (column {widest} "
+                f"has {len(categories[widest]):,} categories): describe the columns in [features.context]"
+            )
+        return np.column_stack(
+            [
+                np.array(cells, object)[:, None] == np.array(categories[name], object)
+                if categories[name]
+                else np.nan_to_num(np.array(cells, np.float64))
+                for name, cells in self.columns.items()
+            ]
+        ).astype(np.float64)
+
+
+def read_labelled(path: Path, label: str | None = None) -> LabelledTable:
+    """Read a CSV file whose class is in the column `label`, by default the first named one."""
+    layout = tables.read_layout(path, [label] if label else [])
+    named = [at for at, name in enumerate(layout.columns) if name]
+    target = layout.require(label) if label else named[0]
+    numbered = list(tables.rows(layout))
+    if not numbered or len(named) < 2:
+        raise InputError(f"{path} needs rows with a label and at least one feature")
+    lines = [line for line, _ in numbered]
+    cells = list(zip(*(row for _, row in numbered), strict=True))
+    if "" in cells[target]:
+        raise InputError(f"{path}, line {lines[cells[target].index('')]}: {layout.columns[target]} is empty")
+    classes, labels = np.unique(cells[target], return_inverse=True)
+    if not 2 <= len(classes) <= _MAX_CLASSES:
+        raise InputError(
+            f"{path}: column {layout.columns[target]} has {len(classes):,} classes, and 2 to "
+            f"{_MAX_CLASSES:,} are needed. Name the label's column with --label"
+        )
+    columns = {layout.columns[at]: _column(layout, at, cells[at], lines) for at in named if at != target}
+    return LabelledTable(classes.tolist(), labels, columns)
+
+
+def _column(layout: tables.Layout, at: int, cells: tuple[str, ...], lines: list[int]) -> Column:
+    present = {cell for cell in set(cells) if not tables.is_missing(cell)}
+    numbers = {cell: number for cell in present if (number := layout.number(cell)) is not None}
+    if len(numbers) == len(present):
+        return [numbers.get(cell) for cell in cells]
+    if 2 * sum(cell in numbers for cell in cells) > len(cells) and len(numbers) > 2 * len(
+        present - numbers.keys()
+    ):
+        line, cell = next(
+            (n, c) for n, c in zip(lines, cells, strict=True) if c in present and c not in numbers
+        )
+        raise InputError(
+            f"{layout.path}, line {line}: {layout.columns[at]} is {cell[:40]!r}, among numbers. "
+            "Write a plain number, or leave the cell empty"
+        )
+    return [cell if cell in present else None for cell in cells]
+
+
+class LabelledSource(Source):
+    """Visits walk a seeded shuffle of the rows, again and again. A visit's user is its row's number.
+
+    `contexts` has a row for each of the table's, such as `table.matrix()`. Arms have only a constant.
+    """
+
+    def __init__(
+        self, table: LabelledTable, contexts: Floats, *, arm_dim: int = 0, slots: int = 1, seed: int = 0
+    ) -> None:
+        super().__init__(len(table.classes), slots, seed)
+        self.table, self.contexts, self._arm_dim = table, contexts, arm_dim
+        self._order = np.random.default_rng(seed).permutation(len(table.labels))
+
+    def visits(self, numbers: Ints) -> Visits:
+        rows = self._order[numbers % len(self._order)]
+        return Visits(numbers, rows, self.contexts[rows], np.zeros_like(numbers))
+
+    def probabilities(self, visits: Visits, arms: Ints) -> Floats:
+        return np.asarray(arms == self.table.labels[visits.users, None], np.float64)
+
+    def arm_ids(self, arms: Ints) -> list[str]:
+        return [self.table.classes[arm] for arm in arms.tolist()]
+
+    def arm_features(self, arms: Ints) -> Floats:
+        return np.tile(np.eye(1, self._arm_dim), (len(arms), 1))

@@ -1,0 +1,162 @@
+"""The one place that opens a user's CSV or TSV file, plain or gzip, as people and spreadsheets save it."""
+
+import csv
+import gzip
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from banditstream.errors import InputError
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_LINES = 200
+_MAX_LINE = 1 << 20
+_MISSING = {"", "?", "na", "n/a", "#n/a", "nan", "null"}
+_COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a file is laid out. Its rows start after physical line `header_line`, counted from 1.
+
+    `columns` are the header's cells, trimmed; one without a name is "". With `decimal_comma`,
+    numbers are written 0,5.
+    """
+
+    path: Path
+    separator: str
+    header_line: int
+    columns: tuple[str, ...]
+    decimal_comma: bool
+
+    def find(self, name: str) -> int | None:
+        """The position of a column, whatever its letter case and spacing."""
+        return next((at for at, column in enumerate(self.columns) if key(column) == key(name)), None)
+
+    def require(self, name: str) -> int:
+        if (at := self.find(name)) is None:
+            raise InputError(f"{self.path} has no column {name!r}; it has {', '.join(self.columns[:30])}")
+        return at
+
+    def number(self, cell: str) -> float | None:
+        """The finite number in `cell`, or None."""
+        if self.decimal_comma and "." in cell:
+            return None  # 1.234 may be a thousand and more
+        return _number(cell.replace(",", ".") if self.decimal_comma else cell)
+
+
+def key(name: str) -> str:
+    """What two spellings of one column name have in common."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in _MISSING
+
+
+def read_layout(path: Path, expected: Sequence[str] = ()) -> Layout:
+    """Find the separator and the header, below any title or blank rows. Raises `InputError`.
+
+    `expected` names columns that the header may have, which tells it from a title of the same width.
+    """
+    with _lines(path) as lines:
+        sample = list(islice(lines, _SAMPLE_LINES))
+        separator = max(_SEPARATORS, key=lambda mark: _regularity(sample, mark))
+        records = list(_records(sample, separator))
+    if not records:
+        raise InputError(f"{path} is empty")
+    wanted = {key(name) for name in expected}
+    width = _usual_width(records)
+    used = len({at for _, cells in records for at, cell in enumerate(cells[:width]) if cell})
+    headers = [
+        at
+        for at, (_, cells) in enumerate(records)
+        if sum(map(bool, cells)) > used // 2 or wanted.intersection(map(key, cells))
+    ]
+    first = max(headers, key=lambda at: len(wanted.intersection(map(key, records[at][1]))), default=0)
+    line, columns = records[first]
+    if all(_number(name.replace(",", ".")) is not None for name in columns if name):
+        raise InputError(f"{path}, line {line}: these are numbers; put a row of column names above them")
+    repeated, count = Counter(key(name) for name in columns if name).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{path}, line {line}: the column names hold {repeated!r} {count} times")
+    cells = [cell for _, row in records[first + 1 :] for cell in row]
+    return Layout(path, separator, line, tuple(columns), _uses_decimal_comma(cells, separator))
+
+
+def rows(layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank: its line number, and one trimmed cell for each column."""
+    width = len(layout.columns)
+    named = max(at for at, name in enumerate(layout.columns) if name) + 1
+    with _lines(layout.path) as lines:
+        for line, cells in _records(lines, layout.separator):
+            if line <= layout.header_line:
+                continue
+            if len(cells) < named or any(cells[width:]):
+                raise InputError(f"{layout.path}, line {line}: {len(cells)} cells under a header of {width}")
+            yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
+
+
+@contextmanager
+def _lines(path: Path) -> Iterator[Iterator[str]]:
+    def bounded(line: str) -> str:
+        if len(line) == _MAX_LINE:
+            raise InputError(f"{path} has a line of over {_MAX_LINE:,} characters")
+        return line
+
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+            yield map(bounded, iter(lambda: file.readline(_MAX_LINE), ""))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as CSV in UTF-8") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is not a complete gzip file: {error}") from None
+    except csv.Error as error:
+        raise InputError(f"{path} is not valid CSV ({error}): look for a quote that is not closed") from None
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    for record in reader:
+        cells = [cell.strip() for cell in record]
+        if any(cells):
+            yield reader.line_num, cells
+
+
+def _usual_width(records: list[tuple[int, list[str]]]) -> int:
+    widths = Counter(len(cells) for _, cells in records)
+    return max(widths, key=lambda width: (widths[width] * (width > 1), width), default=0)
+
+
+def _regularity(sample: list[str], separator: str) -> tuple[int, int]:
+    """How many rows this separator splits into the same number of cells, and that number."""
+    try:
+        records = list(_records(sample, separator))
+    except csv.Error:  # a wide row, unsplit, is one overlong cell
+        return 0, 0
+    width = _usual_width(records)
+    return sum(len(cells) == width > 1 for _, cells in records), width
+
+
+def _uses_decimal_comma(cells: list[str], separator: str) -> bool:
+    """Only with semicolons is 1,234 taken for a decimal without another number to show it."""
+    commas = [cell for cell in cells if _COMMA_DECIMAL.fullmatch(cell)]
+    if any("." in cell and _number(cell) is not None for cell in cells):
+        return False
+    return any(separator == ";" or not _MAYBE_THOUSANDS.fullmatch(cell) for cell in commas)
+
+
+def _number(cell: str) -> float | None:
+    try:
+        number = float(cell.replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) and "_" not in cell else None

@@ -1,0 +1,1 @@
+"""Turn the features that events carry into the vectors that the model takes."""

@@ -23,7 +23,7 @@ _COLUMNS = {
     "propensity": "the probability that this arm was shown",
     "user": "the user, if known",
     "slot": "the slot, from 0 or 1",
-    "time": "the time",
+    "time": "the time (ts or timestamp)",
     "candidates": "the arms that could have been shown",
 }
 _LISTS = {
@@ -51,6 +51,11 @@ _PARAMETERS = [
         click.option(flag, name, metavar="A,B", callback=_names, help=meaning)
         for name, (flag, meaning) in _LISTS.items()
     ),
+    click.option(
+        "--arms-table",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="Table: a second one, with the arm column and the arms' features.",
+    ),
     config_option,
 ]
 
@@ -65,7 +70,7 @@ def log_options(command: Callable[..., None]) -> Callable[..., None]:
     def run(paths: tuple[Path, ...], log_format: str | None, config: Path | None, **others: Any) -> None:
         from banditstream.offline.logs import LogOptions, open_log
 
-        names = ["uniform", *(f"{role}_column" for role in _COLUMNS), *_LISTS]
+        names = ["uniform", "arms_table", *(f"{role}_column" for role in _COLUMNS), *_LISTS]
         options = LogOptions(settings=start(config), **{name: others.pop(name) for name in names})
         log: Log = open_log(paths, log_format, options)
         command(log=log, **others)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from banditstream.errors import InputError
 from banditstream.offline.logs.batch import Batch, Pools
-from banditstream.offline.logs.log import Log, LogOptions, Summary, open_bytes
+from banditstream.offline.logs.files import open_bytes
+from banditstream.offline.logs.log import Log, LogOptions, Summary
 
 __all__ = ["Batch", "Log", "LogOptions", "Pools", "Summary", "open_log"]
 

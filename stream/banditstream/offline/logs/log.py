@@ -1,14 +1,10 @@
 """What every log format has in common: options, arm numbers, checks and the summary."""
 
-import gzip
-import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from io import BufferedIOBase
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +16,6 @@ from banditstream.model.statistics import unusable
 from banditstream.offline.logs.batch import Batch
 from banditstream.settings import Settings
 
-BATCH_ROWS = 32_768
-MAX_LINE_BYTES = 4 << 20
-
 
 @dataclass(frozen=True, kw_only=True)
 class LogOptions:
@@ -30,7 +23,7 @@ class LogOptions:
     allow_missing_propensities: bool = False  # for work that needs none: they are NaN, not refused
     settings: Settings | None = None  # for its feature schema
 
-    # Tables only. Names match in any letter case. None takes the column with the role's own name, if any.
+    # Tables only. Names match in any letter case. None takes the column with the usual name, if any.
     arm_column: str | None = None
     reward_column: str | None = None
     propensity_column: str | None = None
@@ -40,6 +33,7 @@ class LogOptions:
     candidates_column: str | None = None
     feature_columns: Sequence[str] = ()  # by default, all the others
     ignored_columns: Sequence[str] = ()
+    arms_table: Path | None = None  # a second table: the arm column, and the arms' features
     header: Sequence[str] = ()  # for a file without one: the names of its first columns
 
 
@@ -62,6 +56,7 @@ class Log(ABC):
     arm_dim: int = 0
     feature_names: Sequence[str] = ()  # of the context's columns, where they have names
     schema: dict[str, object] | None = None  # the [features.context] table, where one was proposed
+    arm_schema: dict[str, object] | None = None  # likewise [features.arm]
 
     def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
         self.paths = list(paths)
@@ -140,15 +135,3 @@ def user_hashes(users: Sequence[object]) -> Hashes:
 def arm_order(arm: str) -> tuple[int, int, str]:
     """Sorts whole numbers by value, then the other ids as text."""
     return (0, len(arm), arm) if arm.isdecimal() else (1, 0, arm)
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[BufferedIOBase]:
-    """The file, unpacked if its name ends in .gz, and past any UTF-8 byte order mark."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            if file.read(3) != b"\xef\xbb\xbf":
-                file.seek(0)
-            yield file
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is not a complete gzip file: {error}") from None

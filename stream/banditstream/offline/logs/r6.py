@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from banditstream.arrays import Bytes, Ints
+from banditstream.arrays import Ints
 from banditstream.errors import InputError
 from banditstream.offline.logs.batch import Batch, Pools
-from banditstream.offline.logs.log import MAX_LINE_BYTES, Log, LogOptions, open_bytes
+from banditstream.offline.logs.files import open_bytes, whole_lines
+from banditstream.offline.logs.log import Log, LogOptions
 from banditstream.offline.logs.r6_parser import CAUSES, Columns, parse
 
 _R6A_DIMS, _R6B_DIMS = (6, 6), (136, 0)
-_BLOCK_BYTES = 4 * MAX_LINE_BYTES
 _ROWS = 16_384
 _POOL_ENTRIES = 65_536
 _ODD = "articles with a feature id out of range (that feature was left out)"
@@ -35,8 +35,8 @@ class R6Log(Log):
     def _batches(self) -> Iterator[Batch]:
         for path in self.paths:
             line = 1
-            for data in _whole_lines(path):
-                at = 0
+            for block in whole_lines(path):
+                data, at = np.frombuffer(block, np.uint8), 0
                 while at < len(data):
                     out = self._room()
                     rows, pools, reached, line, cause = parse(data, at, line, out)
@@ -101,19 +101,3 @@ def _is_r6b(path: Path) -> bool | None:
     with open_bytes(path) as file:
         head = file.read(65_536).strip()
     return b":" not in head.partition(b"\n")[0] if head else None
-
-
-def _whole_lines(path: Path) -> Iterator[Bytes]:
-    """Blocks that end with a newline. Each is overwritten by the next."""
-    buffer = bytearray(_BLOCK_BYTES + 1)
-    data, kept = np.frombuffer(buffer, np.uint8), 0
-    with open_bytes(path) as file:
-        while size := file.readinto(memoryview(buffer)[kept:_BLOCK_BYTES]):
-            end = buffer.rfind(b"\n", 0, kept + size) + 1
-            kept += size - end
-            if kept > MAX_LINE_BYTES:
-                raise InputError(f"{path} has a line of over {MAX_LINE_BYTES >> 20} MB")
-            yield data[:end]
-            buffer[:kept] = buffer[end : end + kept]
-    data[kept] = ord("\n")
-    yield data[: kept + 1]

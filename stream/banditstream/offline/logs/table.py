@@ -1,0 +1,176 @@
+"""CSV and Parquet tables: one row for each arm shown."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from banditstream.arrays import Floats, Hashes, Ints
+from banditstream.errors import InputError
+from banditstream.offline.logs.batch import Batch, Pools
+from banditstream.offline.logs.encoding import stated_encoders
+from banditstream.offline.logs.log import Log, LogOptions, arm_order, user_hashes
+from banditstream.offline.logs.table_features import TableFeatures, other_columns
+from banditstream.offline.logs.table_file import LINE, TableFile
+
+_USUAL_NAMES = {
+    "arm": ("arm",),
+    "reward": ("reward",),
+    "propensity": ("propensity",),
+    "user": ("user", "user_id"),
+    "slot": ("slot",),
+    "time": ("ts", "timestamp"),
+    "candidates": ("candidates",),
+}
+_MAX_SLOT = 1000
+_LISTED = re.compile(r'"([^"]*)"|\'([^\']*)\'|([^\s,;|\[\]]+)')
+
+
+class TableLog(Log):
+    """Without a candidates column, every arm in the table is a candidate on every row."""
+
+    def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
+        super().__init__(paths, options)
+        given = {role: getattr(options, f"{role}_column") for role in _USUAL_NAMES}
+        expected = [given[role] or names[0] for role, names in _USUAL_NAMES.items()]
+        self._files = [TableFile(path, expected, options.header) for path in paths]
+        first = self._files[0]
+        self._columns: dict[str, str] = {}
+        for role, names in _USUAL_NAMES.items():
+            if found := given[role] or next((n for n in names if first.layout.find(n) is not None), None):
+                self._columns[role] = found
+            elif role in ("arm", "reward"):
+                raise InputError(
+                    f"{first.path} has no column {role!r}; name it with --{role}-column. "
+                    f"It has {', '.join(first.layout.columns[:30])}"
+                )
+        for name in options.ignored_columns:
+            first.layout.require(name)
+        context_encoder, arm_encoder = stated_encoders(options.settings)
+        columns = options.feature_columns or self._default_features(first)
+        self._contexts = TableFeatures(first, columns, context_encoder, "context")
+        self.context_dim, self.feature_names = self._contexts.dim, self._contexts.names
+        self.schema = self._contexts.schema
+        self._features_of: dict[str, Floats] = {}
+        if options.arms_table and (arm_encoder is None or arm_encoder.dim):
+            file = TableFile(options.arms_table, [self._columns["arm"]])
+            features = TableFeatures(file, other_columns(file, [self._columns["arm"]]), arm_encoder, "arm")
+            self.arm_dim, self.arm_schema = features.dim, features.schema
+            self._read_arm_features(file, features)
+
+    def _default_features(self, file: TableFile) -> Sequence[str]:
+        return other_columns(file, [*self._columns.values(), *self.options.ignored_columns])
+
+    def _read_arm_features(self, file: TableFile, features: TableFeatures) -> None:
+        for frame in file.frames([self._columns["arm"], *features.columns]):
+            vectors = features.encode(file, frame)
+            for row, arm in enumerate(self._arms(file, frame)):
+                if arm in self._features_of:
+                    raise file.refusal(frame, row, f"arm {arm!r} is listed twice")
+                self._features_of[arm] = vectors[row]
+
+    def _unshown_arms(self) -> set[str]:
+        """Arms that are candidates even if no row shows them."""
+        return set()
+
+    @cached_property
+    def _survey(self) -> tuple[Ints, int]:
+        """From a first pass, where one is needed: every arm in order, and the first slot's number."""
+        arms, first_slot = self._unshown_arms(), 1
+        if "candidates" not in self._columns or "slot" in self._columns:
+            for file in self._files:
+                for frame in file.frames([self._columns[r] for r in ("arm", "slot") if r in self._columns]):
+                    arms.update(self._arms(file, frame).unique())
+                    first_slot = min(first_slot, int(self._slots(file, frame).min()))
+        return np.array([self._number(arm) for arm in sorted(arms, key=arm_order)], np.int64), first_slot
+
+    def _batches(self) -> Iterator[Batch]:
+        first_slot = self._survey[1]
+        for file in self._files:
+            for frame in file.frames([*self._columns.values(), *self._contexts.columns]):
+                names, which = _distinct(self._arms(file, frame))
+                arms = np.array([self._number(name) for name in names], np.int64)[which]
+                pools, pool_of = self._pools(file, frame, arms)
+                propensities = np.full(len(frame), np.nan)
+                if "propensity" in self._columns:
+                    propensities = file.numbers(frame, self._columns["propensity"])
+                yield Batch(
+                    contexts=self._contexts.encode(file, frame),
+                    arms=arms,
+                    rewards=np.array(file.numbers(frame, self._columns["reward"])),
+                    propensities=np.array(propensities),
+                    slots=self._slots(file, frame) - first_slot,
+                    pool_of=pool_of,
+                    pool_sizes=pools.sizes()[pool_of],
+                    lines=frame[LINE].to_numpy().astype(np.int64),
+                    users=self._users(file, frame),
+                    times=self._times(file, frame),
+                    pools=pools,
+                    arm_ids=self._arm_ids[:],
+                    arm_features=self._arm_features(),
+                    source=str(file.path),
+                    unit=file.unit,
+                )
+
+    def _arms(self, file: TableFile, frame: pl.DataFrame) -> pl.Series:
+        arms = file.ids(frame, self._columns["arm"])
+        for row in arms.is_null().arg_true()[:1]:
+            raise file.refusal(frame, row, "the arm is missing")
+        return arms
+
+    def _arm_features(self) -> Floats:
+        if not self.arm_dim:
+            return np.zeros((len(self._arm_ids), 0))
+        try:
+            return np.array([self._features_of[arm] for arm in self._arm_ids])
+        except KeyError as error:
+            raise InputError(f"{self.options.arms_table} has no row for arm {error}") from None
+
+    def _slots(self, file: TableFile, frame: pl.DataFrame) -> Ints:
+        if "slot" not in self._columns:
+            return np.ones(len(frame), np.int64)
+        slots = file.numbers(frame, self._columns["slot"])
+        for row in np.flatnonzero(~np.isin(slots, np.arange(_MAX_SLOT + 1)))[:1].tolist():
+            raise file.refusal(frame, row, f"the slot must be a whole number from 0 to {_MAX_SLOT}")
+        return slots.astype(np.int64)
+
+    def _pools(self, file: TableFile, frame: pl.DataFrame, arms: Ints) -> tuple[Pools, Ints]:
+        if "candidates" not in self._columns:
+            return Pools.of([self._survey[0]]), np.zeros(len(frame), np.int64)
+        column = frame[self._columns["candidates"]]
+        if listed := isinstance(column.dtype, pl.List | pl.Array):
+            column = column.cast(pl.List(pl.String)).list.join("\0")
+        texts, pool_of = _distinct(column.cast(pl.String).fill_null(""))
+        sets = [text.split("\0") if listed else map("".join, _LISTED.findall(text)) for text in texts]
+        pools = Pools.of([[self._number(arm) for arm in sorted(set(ids), key=arm_order)] for ids in sets])
+        count = len(self._arm_ids)
+        members = np.repeat(np.arange(len(texts)), pools.sizes()) * count + pools.arms
+        for row in np.flatnonzero(~np.isin(pool_of * count + arms, members))[:1].tolist():
+            raise file.refusal(frame, row, f"arm {self._arm_ids[arms[row]]!r} is not among the candidates")
+        return pools, pool_of
+
+    def _users(self, file: TableFile, frame: pl.DataFrame) -> Hashes | None:
+        if "user" not in self._columns:
+            return None
+        strangers = f"\0{file.path}:" + frame[LINE].cast(pl.String)
+        return user_hashes(file.ids(frame, self._columns["user"]).fill_null(strangers).to_list())
+
+    def _times(self, file: TableFile, frame: pl.DataFrame) -> Ints | None:
+        """Rows are taken in file order, so times that are not milliseconds or ISO 8601 are just left out."""
+        if "time" not in self._columns:
+            return None
+        text = file.ids(frame, self._columns["time"])
+        times = text.cast(pl.Int64, strict=False)
+        if times.has_nulls():
+            zoned = text.str.replace(r"(:\d\d:\d\d(?:\.\d+)?)$", "${1}Z").str.replace(" ", "T")
+            times = zoned.str.to_datetime("%+", time_zone="UTC", strict=False).dt.epoch("ms")
+        return None if times.has_nulls() else times.to_numpy(writable=True)
+
+
+def _distinct(column: pl.Series) -> tuple[list[str], Ints]:
+    """The different values in order of appearance, and which of them each row has."""
+    values = column.unique(maintain_order=True)
+    return values.to_list(), column.cast(pl.Enum(values)).to_physical().to_numpy().astype(np.int64)

@@ -1,0 +1,315 @@
+"""LinUCB as a library (Li, Chu, Langford and Schapire, 2010), disjoint and hybrid."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from banditstream.arrays import Floats, Ints, Mask
+from banditstream.errors import InputError, SettingsError
+from banditstream.model import checks, kernels, statistics
+from banditstream.model.kernels import ALPHA, DRAWS, ROOM, SEED, Replayed, choose_one, learn_one
+from banditstream.model.lanes import WIDTH
+from banditstream.model.ledger import Ledger
+from banditstream.model.posterior import Posterior
+from banditstream.model.roster import Arm, as_arm
+from banditstream.model.spec import ModelSpec, Totals
+from banditstream.model.storage import read_model, write_model
+
+Arms = Sequence[Arm] | NDArray[Any]
+
+_NOBODY = np.empty(0, np.int64)
+_FLOAT = np.dtype(np.float64)
+_JOURNAL_LINES = 1024
+_REFACTOR_EVERY = 32_768  # rank-one updates, for each 64 arms
+_RETUNE_AFTER = 0.125  # the growth in outcomes after which tuned values are estimated again
+
+
+class LinUCB:
+    """A contextual bandit that is linear in the context, and in its products with the arm's features.
+
+    With `alpha`, `ridge` and `shared_ridge` given, this is exactly the paper's model: Algorithm 1
+    when `arm_dim` is 0, and Algorithm 2 otherwise. Each one that is left out tunes itself. A call
+    that raises `InputError` leaves the model unchanged. Calls must not overlap between threads.
+    """
+
+    def __init__(
+        self,
+        context_dim: int,
+        arm_dim: int = 0,
+        alpha: float | None = None,
+        ridge: float | None = None,
+        shared_ridge: float | None = None,
+        seed: int = 0,
+        *,
+        half_life_s: float | None = None,
+    ) -> None:
+        self.spec = ModelSpec(
+            context_dim, arm_dim, "linucb", alpha, ridge, shared_ridge, half_life_s=half_life_s, seed=seed
+        )
+        self._ledger = Ledger(self.spec)
+        self._shape = (self.spec.context_dim,)
+        self._now_s: float | None = None
+        self._warned = False
+        # Single outcomes wait here, and enter the statistics together.
+        self._journal, self._lines = np.empty((_JOURNAL_LINES, self.spec.context_dim + 2)), 0
+        self._state = np.zeros(WIDTH)
+        self._state[SEED] = np.random.SeedSequence(self.spec.seed).generate_state(1, np.uint64)[0] >> 11
+        self._state[ROOM] = self._full_room = -1
+
+    @property
+    def arms(self) -> list[Arm]:
+        """The live arms, in the order they were added."""
+        return self._ledger.roster.ids[: self._ledger.roster.live]
+
+    @property
+    def alpha(self) -> float:
+        """The α in use: as given, or as tuned so far."""
+        return float(self._solved(retune=True)[ALPHA]) if self.spec.alpha is None else self.spec.alpha
+
+    def add_arm(self, arm: Arm, features: ArrayLike | None = None) -> None:
+        """Add an arm, or give a live one new features. It keeps its outcomes, as if it always had them."""
+        values = checks.vector(
+            f"arm {arm!r}: features", () if features is None else features, self.spec.arm_dim
+        )
+        self._edit().add(as_arm(arm), values)
+
+    def retire_arm(self, arm: Arm) -> None:
+        """Take an arm out of the pool. What it taught the shared block stays; added again, it is new."""
+        self._edit().retire(arm)
+
+    def score(self, contexts: ArrayLike) -> tuple[Floats, Floats]:
+        """Means and widths, each (rows, arms). The upper confidence bound is mean + alpha × width."""
+        x = checks.matrix("contexts", contexts, self.spec.context_dim)
+        means, widths = np.empty((2, len(x), self._ledger.roster.live))
+        if means.size:
+            kernels.score_many(self._solved(retune=True), x.ravel(), _NOBODY, means, widths)
+        return means, widths
+
+    def choose(self, context: ArrayLike, candidates: Iterable[Arm] | None = None) -> Arm:
+        """The arm with the highest bound, among the live `candidates` if given. Ties are broken at random."""
+        roster = self._ledger.roster
+        listed = _NOBODY if candidates is None else np.array(roster.candidates(candidates))
+        try:
+            x = np.ascontiguousarray(context, _FLOAT)
+            position = choose_one(self._state, x, listed) if x.shape == self._shape else -1
+        except (TypeError, ValueError, OverflowError):
+            position = -1
+        if position < 0:
+            x = checks.vector("context", context, self.spec.context_dim)
+            position = self._choose(x[None], np.array([0, len(listed)]), listed)[0]
+        return roster.ids[position]
+
+    def choose_batch(self, contexts: ArrayLike, candidates: Sequence[Any] | None = None) -> NDArray[Any]:
+        """An array of arm ids. `candidates` is one list of ids for all rows, or a list (or None) for each."""
+        x, roster = checks.matrix("contexts", contexts, self.spec.context_dim), self._ledger.roster
+        if candidates is None:
+            starts = listed = _NOBODY
+        elif len(candidates) != 0 and not isinstance(candidates[0], str | int | np.integer):
+            if len(candidates) != len(x):
+                raise InputError(f"there are {len(x)} contexts but {len(candidates)} lists of candidates")
+            lists = [[] if row is None else roster.candidates(row) for row in candidates]
+            starts, listed = (
+                np.cumsum([0, *map(len, lists)]),
+                np.fromiter(chain.from_iterable(lists), np.int64),
+            )
+        else:
+            common = roster.candidates(candidates) if len(x) else []
+            starts, listed = np.arange(len(x) + 1) * len(common), np.tile(np.array(common, np.int64), len(x))
+        return roster.array.take(self._choose(x, starts, listed))
+
+    def learn(self, context: ArrayLike, arm: Arm, reward: float) -> None:
+        """Take in one outcome."""
+        try:
+            x, position = np.ascontiguousarray(context, _FLOAT), self._ledger.roster.index[arm]
+            done = x.shape == self._shape and learn_one(
+                self._state, self._journal, self._lines, x, position, float(reward)
+            )
+        except (KeyError, TypeError, ValueError, OverflowError):
+            done = False
+        if done:
+            self._lines += 1
+            if self._lines == _JOURNAL_LINES:
+                self._books()
+        else:
+            x = checks.vector("context", context, self.spec.context_dim)
+            self.learn_batch(x, [arm], [checks.number("reward", reward)])
+
+    def learn_batch(
+        self, contexts: ArrayLike, arms: Arms, rewards: ArrayLike, *, expected: bool = False
+    ) -> None:
+        """Take in outcomes. With `expected`, they also close the windows that `expect` opened."""
+        x, positions = self._events(contexts, arms)
+        values = checks.vector("rewards", rewards, len(x))
+        statistics.add_outcomes(self._ledger.rows, positions, x, values, np.ones(len(x)))
+        if expected:
+            statistics.add_open(self._edit().rows, positions, x, -1.0)
+        elif len(x) <= min(self._state[ROOM], 512 + len(self._ledger.rows) * x.shape[1] // 16):
+            kernels.learn_many(self._state, x.ravel(), positions, values)
+        else:
+            self._state[ROOM] = -1  # solving from the statistics is cheaper
+
+    def expect(self, contexts: ArrayLike, arms: Arms) -> None:
+        """Open a window for each shown arm whose reward is not known yet. Widths narrow now; means wait."""
+        x, positions = self._events(contexts, arms)
+        statistics.add_open(self._edit().rows, positions, x, 1.0)
+
+    def advance(self, now_s: float) -> None:
+        """Move event time on, so that what has been learned fades by `half_life_s`. It never goes back."""
+        now_s = checks.number("now_s", now_s)
+        if self.spec.half_life_s is None:
+            raise SettingsError("advance needs a model made with half_life_s")
+        if self._now_s is None or now_s > self._now_s:
+            self._edit().decay(self._fading(now_s))
+            self._now_s = now_s
+
+    def merge(self, other: "LinUCB") -> None:
+        """Add what another model with the same settings has learned, as if this one had seen it too."""
+        if dataclasses.replace(other.spec, seed=self.spec.seed) != self.spec:
+            raise SettingsError(f"models with different settings cannot merge: {self.spec} and {other.spec}")
+        self._books().check_merge(other._books())
+        if other._now_s is not None:
+            self.advance(other._now_s)
+        self._edit().merge(other._books(), other._fading(self._now_s))
+
+    def replay(
+        self,
+        contexts: ArrayLike,
+        logged: Ints,
+        rewards: ArrayLike,
+        learnable: Mask,
+        pool_starts: Ints = _NOBODY,
+        pools: Ints = _NOBODY,
+        *,
+        epsilon: float | None = None,
+        random_ties: bool = True,
+    ) -> Replayed:
+        """Walk a log as in the paper's offline evaluation; call again with the next part of it.
+
+        For each event in turn the policy picks from the event's pool: by upper bound, or ε-greedily
+        if `epsilon` is given. If that is the logged arm and the event is `learnable`, the model
+        learns it. The greedy pick is what the deployment bucket would have shown.
+
+        All arms, here and in the result, are positions in `self.arms`. Event i's pool is
+        `pools[pool_starts[i]:pool_starts[i + 1]]`, without repeats; an empty one means every live
+        arm. Without `random_ties`, a tie goes to the first in the pool.
+        """
+        x, live = checks.matrix("contexts", contexts, self.spec.context_dim), self._ledger.roster.live
+        values = checks.vector("rewards", rewards, len(x))
+        logged, pool_starts, pools = (np.require(a, np.int64, "CW") for a in (logged, pool_starts, pools))
+        log = kernels.Log(x.ravel(), logged, values, np.require(learnable, bool, "CW"), pool_starts, pools)
+        checks.replayable(log, live)
+        picks, chances = np.empty((2, len(x)), np.int64), np.empty((4, len(x)))
+        out, first = Replayed(picks[0], picks[1], chances[0], chances[1], chances[2], chances[3]), 0
+        while first < len(x):
+            rate = -1.0 if epsilon is None else float(epsilon)
+            end = kernels.replay(self._solved(), log, first, rate, bool(random_ties), out)
+            seen = first + np.flatnonzero(
+                (out.picks[first:end] == logged[first:end]) & log.learnable[first:end]
+            )
+            statistics.add_outcomes(
+                self._ledger.rows, logged[seen], x[seen], values[seen], np.ones(len(seen))
+            )
+            first = end
+        return out
+
+    def totals(self) -> Totals:
+        """A copy of the statistics."""
+        totals = self._books().totals()
+        return totals._replace(
+            arms=list(totals.arms),
+            features=totals.features.copy(),
+            rows=totals.rows.copy(),
+            archive=totals.archive.copy(),
+        )
+
+    @classmethod
+    def from_totals(cls, spec: ModelSpec, totals: Totals) -> Self:
+        """The model of these statistics. It chooses by upper bound, whatever `spec.policy` says."""
+        return cls._restored(spec, totals, list(totals.arms))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a versioned file without pickle, atomically."""
+        extras = {"ids": self._ledger.roster.ids, "draws": self._state[DRAWS], "now_s": self._now_s}
+        write_model(Path(path), self.spec, self._books().totals(), extras)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        spec, totals, header = read_model(Path(path))
+        model = cls._restored(spec, totals, header["ids"])
+        model._state[DRAWS], model._now_s = header["draws"], header["now_s"]
+        return model
+
+    @classmethod
+    def _restored(cls, spec: ModelSpec, totals: Totals, ids: list[Arm]) -> Self:
+        model = cls(spec.context_dim, seed=spec.seed)
+        model.spec, model._ledger = spec, Ledger(spec)
+        model._ledger.restore(ids, totals)
+        return model
+
+    def _fading(self, now_s: float | None) -> float:
+        if now_s is None or self._now_s is None or self.spec.half_life_s is None:
+            return 1.0
+        return float(0.5 ** ((now_s - self._now_s) / self.spec.half_life_s))
+
+    def _events(self, contexts: ArrayLike, arms: Arms) -> tuple[Floats, Ints]:
+        x, positions = (
+            checks.matrix("contexts", contexts, self.spec.context_dim),
+            self._ledger.roster.positions(arms),
+        )
+        if len(positions) != len(x):
+            raise InputError(f"there are {len(x)} contexts but {len(positions)} arms")
+        return x, positions
+
+    def _choose(self, x: Floats, starts: Ints, candidates: Ints) -> Ints:
+        if not self._ledger.roster.live:
+            raise InputError("there are no arms to choose from; call add_arm first")
+        if not self._warned and checks.lacks_constant(x):
+            self._warned = True
+            warnings.warn(checks.NO_CONSTANT, stacklevel=3)
+        chosen = np.empty(len(x), np.int64)
+        kernels.choose_many(self._solved(), x.ravel(), starts, candidates, chosen)
+        return chosen
+
+    def _books(self) -> Ledger:
+        """The ledger, with the journal entered."""
+        if self._lines:
+            lines = self._journal[: self._lines]
+            x, arms, rewards = lines[:, :-2].copy(), lines[:, -2].astype(np.int64), lines[:, -1].copy()
+            statistics.add_outcomes(self._ledger.rows, arms, x, rewards, np.ones(len(x)))
+            self._lines = 0
+        return self._ledger
+
+    def _edit(self) -> Ledger:
+        """The ledger, for a change that rank-one updates cannot follow."""
+        self._state[ROOM] = -1
+        return self._books()
+
+    def _solved(self, retune: bool = False) -> Floats:
+        """The kernels' state, refactored from the statistics if that is due.
+
+        With `retune`, tuned values are brought fully up to date, so the order of outcomes leaves no trace.
+        """
+        room = self._state[ROOM]
+        if room >= 0 and not (retune and self.spec.tunes_itself and room != self._full_room):
+            return self._state
+        posterior, live = Posterior(self.spec, self._books().totals()), self._ledger.roster.live
+        if self._ledger.rows[:, statistics.OPEN].any():
+            state, self._full_room = posterior.scoring_state(posterior.alpha), 0
+        else:
+            state, self._full_room = posterior.learning_state(), _REFACTOR_EVERY * (1 + live // 64)
+        if self.spec.tunes_itself:
+            self._full_room = min(self._full_room, int(_RETUNE_AFTER * posterior.outcomes))
+        state[ROOM], state[SEED], state[DRAWS] = (
+            self._full_room if live else -1,
+            self._state[SEED],
+            self._state[DRAWS],
+        )
+        self._state = state
+        return state

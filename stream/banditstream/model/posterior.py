@@ -1,0 +1,137 @@
+"""Solve the model from its statistics, with LAPACK. docs/mathematics.md has the same symbols."""
+
+import numpy as np
+
+from banditstream.arrays import Floats, Ints
+from banditstream.model.archive import Archive
+from banditstream.model.linalg import invert
+from banditstream.model.priors import Prior, Scales
+from banditstream.model.slots import merge_slots
+from banditstream.model.spec import ModelSpec, Totals
+from banditstream.model.state import new_state, set_shared
+from banditstream.model.statistics import COUNT, OPEN, clear_open, columns, to_squares, unpack
+
+_EVIDENCE_ROUNDS = 3
+
+
+def _pairs(features: Floats) -> Floats:
+    """vvᵀ of each arm, flattened."""
+    return (features[:, :, None] * features[:, None, :]).reshape(len(features), features.shape[1] ** 2)
+
+
+class _Solution:
+    """The posterior of every arm, given its G, b and v."""
+
+    def __init__(self, prior: Prior, grams: Floats, b: Floats, features: Floats, archive: Archive) -> None:
+        (arms, d), m = b.shape, features.shape[1]
+        self.ridge = prior.terms.sum(axis=0)  # Λ
+        self.grams, self.b = grams, b
+        self.inverses = invert(grams + self.ridge)  # C
+        self.carried = self.inverses @ self.ridge  # N = CΛ: how much of the shared estimate an arm keeps
+        self.theta = np.einsum("aij,aj->ai", self.inverses, b)
+        self.deviations, self.covariances = self.theta, self.inverses
+        if m:
+            precision, target = self.shared_terms(features, slice(None))
+            precision += archive.precision[:, :m, :, :m]
+            self.shared_covariance = invert(precision.reshape(d * m, d * m) + prior.shared)  # A₀⁻¹
+            self.beta = (self.shared_covariance @ (target + archive.target[:, :m]).ravel()).reshape(d, m)
+            by_pair = self.shared_covariance.reshape(d, m, d, m).transpose(1, 3, 0, 2).reshape(m * m, d * d)
+            self.shared_by_arm = (_pairs(features) @ by_pair).reshape(arms, d, d)  # P
+            predicted = features @ self.beta.T
+            self.theta = self.theta + np.einsum("aij,aj->ai", self.carried, predicted)
+            self.deviations = self.theta - predicted
+            self.covariances = self._widened(self.carried)
+
+    def _widened(self, by: Floats) -> Floats:
+        return np.asarray(self.inverses + by @ self.shared_by_arm @ by.transpose(0, 2, 1))
+
+    def deviation_covariances(self, hybrid: bool) -> Floats:
+        return self._widened(self.carried - np.eye(len(self.ridge))) if hybrid else self.inverses
+
+    def shared_terms(self, features: Floats, arms: Ints | slice) -> tuple[Floats, Floats]:
+        """These arms' terms of A₀, as (d, m, d, m), and of b₀, as (d, m)."""
+        d, m, features = len(self.ridge), features.shape[1], features[arms]
+        # Λ - ΛCΛ equals GCΛ. Entry by entry, one of the two forms has no cancellation.
+        measured = np.einsum("aii->ai", self.grams[arms]) > self.ridge.diagonal()
+        weak = self.grams[arms] @ self.carried[arms]
+        weak = np.where(measured[:, :, None], weak.transpose(0, 2, 1), weak)
+        strong = self.ridge - self.ridge @ self.carried[arms]
+        information = np.where(measured[:, :, None] & measured[:, None, :], strong, weak)
+        precision = information.reshape(-1, d * d).T @ _pairs(features)
+        target = np.einsum("aji,aj->ia", self.carried[arms], self.b[arms]) @ features
+        return precision.reshape(d, d, m, m).transpose(0, 2, 1, 3).copy(), target
+
+
+class Posterior:
+    """A model solved from totals: means from outcomes alone, and widths from open windows as well."""
+
+    def __init__(self, spec: ModelSpec, totals: Totals) -> None:
+        self._spec, self._live = spec, totals.live
+        self._archive = archive = Archive(spec, totals.archive, int(totals.row_slot.max(initial=0)) + 1)
+        self.rows, self.slot_effects, self._slot_parts = merge_slots(
+            totals, spec.context_dim, archive.slot_rewards
+        )
+        pooled = self.rows.sum(axis=0) + archive.row
+        self.outcomes = float(pooled[COUNT])
+        self._extended = np.concatenate([totals.features, np.ones((len(totals.arms), 1))], axis=1)
+        moments = archive.feature_moments + np.stack([self._extended, self._extended**2]).sum(axis=1)
+        scales = Scales(spec, pooled, moments)
+        self.alpha = scales.alpha
+
+        self._features = self._extended[:, : spec.arm_dim + spec.tunes_shared_prior]
+        if not self.outcomes and spec.tunes_shared_prior:
+            self._features = self._features * (np.arange(spec.arm_dim + 1) == spec.arm_dim)
+        # Until the first outcome, arms that nothing tells apart are drawn at random. That spreads traffic
+        # as evenly as counting open windows would, and gives every arm support in the log.
+        self.counts_open = bool(self.outcomes or (self._features != self._features[:1]).any())
+
+        grams, b = unpack(self.rows, spec.context_dim)
+        self._evidence = np.zeros((len(b), 2, 2))
+        for _ in range(1 + (_EVIDENCE_ROUNDS if spec.ridge is None and self.outcomes else 0)):
+            self._prior = scales.prior(archive.evidence + self._evidence.sum(axis=0))
+            self._solution = solution = _Solution(self._prior, grams, b, self._features, archive)
+            if spec.ridge is None:
+                covariances = solution.deviation_covariances(self._features.shape[1] > 0)
+                self._evidence = scales.evidence(self._prior, solution.deviations, covariances)
+
+    @property
+    def has_open_windows(self) -> bool:
+        return self.counts_open and bool(self.rows[:, OPEN].any())
+
+    def scoring_state(self, alpha: float) -> Floats:
+        """A state for the kernels that score and decide."""
+        widths = means = self._solution
+        if self.has_open_windows:
+            dim = self._spec.context_dim
+            grams = means.grams + to_squares(self.rows[:, columns(dim).open_gram], dim)
+            widths = _Solution(self._prior, grams, means.b, self._features, self._archive)
+        return new_state(means.theta[: self._live], widths.covariances[: self._live], alpha)
+
+    def learning_state(self) -> Floats:
+        """A state that rank-one updates can also keep current. Open windows are left out."""
+        solution, live, (d, m) = self._solution, self._live, (self._spec.context_dim, self._features.shape[1])
+        state = new_state(solution.theta[:live], solution.covariances[:live], self.alpha, m)
+        if m:
+            # The kernels hold Λβ in place of β, which keeps Λ out of every update.
+            covariance = solution.shared_covariance
+            for _ in range(2):
+                covariance = (solution.ridge @ covariance.reshape(d, -1)).reshape(d * m, d * m).T
+            beta = (solution.ridge @ solution.beta).ravel()
+            set_shared(
+                state, solution.b[:live], solution.inverses[:live], self._features[:live], covariance, beta
+            )
+        return state
+
+    def fold(self, arms: Ints) -> Floats:
+        """The archive with these arms in it. Their terms are fixed at today's prior."""
+        archive = Archive(self._spec, self._archive.flat)
+        precision, target = self._solution.shared_terms(self._extended, arms)
+        archive.precision += precision
+        archive.target += target
+        rows = self.rows[arms]
+        clear_open(rows, np.arange(len(rows)))
+        archive.row += rows.sum(axis=0)
+        archive.feature_moments += np.stack([self._extended[arms], self._extended[arms] ** 2]).sum(axis=1)
+        archive.evidence += self._evidence[arms].sum(axis=0)
+        archive.slot_rewards += self._slot_parts[arms].sum(axis=0)
+        return archive.flat

@@ -1,0 +1,104 @@
+"""What defines a model, and the arrays that pass between the engine and the learner."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import NamedTuple
+
+from banditstream.arrays import Floats, Hashes, Ints, Mask
+from banditstream.errors import SettingsError
+
+HOLDOUT, LEARN, DEPLOY, SHADOW = range(4)
+BUCKETS = ("holdout", "learn", "deploy", "shadow")
+
+LINEAR_POLICIES = ("linucb", "thompson", "epsilon-greedy")
+CONTEXT_FREE_POLICIES = ("context-free-epsilon-greedy", "context-free-ucb", "ucb1", "beta-thompson")
+POLICIES = LINEAR_POLICIES + CONTEXT_FREE_POLICIES
+
+MAX_DIM = 2048
+MAX_SHARED = 4096  # the shared block is a square of this side: 128 MB
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model's shape and settings. `None` for alpha or a ridge means that it tunes itself."""
+
+    context_dim: int
+    arm_dim: int = 0
+    policy: str = "linucb"
+    alpha: float | None = None
+    ridge: float | None = None
+    shared_ridge: float | None = None
+    epsilon: float = 0.05
+    half_life_s: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._whole("context_dim", 1, MAX_DIM)
+        self._whole("arm_dim", 0, MAX_DIM)
+        self._whole("seed", 0, 2**64 - 1)
+        if self.context_dim * self.arm_dim > MAX_SHARED:
+            raise SettingsError(
+                f"context_dim × arm_dim is {self.context_dim * self.arm_dim:,}, over the limit of "
+                f"{MAX_SHARED:,} shared coefficients; use fewer features, or arm_dim = 0"
+            )
+        if self.policy not in POLICIES:
+            raise SettingsError(f"unknown policy {self.policy!r}; choose from {', '.join(POLICIES)}")
+        self._number("epsilon", 0, 1)
+        for name, least in (("alpha", 0), ("ridge", 1e-12), ("shared_ridge", 1e-12), ("half_life_s", 1e-12)):
+            if getattr(self, name) is not None:
+                self._number(name, least, 1e15)
+
+    def _whole(self, name: str, least: int, most: int) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, Integral) or not least <= int(value) <= most:
+            raise SettingsError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+        object.__setattr__(self, name, int(value))
+
+    def _number(self, name: str, least: float, most: float) -> None:
+        value = getattr(self, name)
+        if not least <= (float(value) if isinstance(value, Real) else math.nan) <= most:
+            raise SettingsError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+        object.__setattr__(self, name, float(value))
+
+    @property
+    def tunes_shared_prior(self) -> bool:
+        """If so, arms also share a constant feature, which starts a new arm from the average one."""
+        return (self.shared_ridge if self.arm_dim else self.ridge) is None
+
+    @property
+    def tunes_itself(self) -> bool:
+        return self.alpha is None or self.ridge is None or self.tunes_shared_prior
+
+
+class Totals(NamedTuple):
+    """Everything a model has learned, as additive statistics."""
+
+    arms: list[str]
+    features: Floats  # (arms, arm_dim)
+    live: int  # the first `live` arms are the pool, in order; the rest are retired but not yet folded
+    rows: Floats  # see `statistics`; an (arm, slot) may have none, or several, which are summed
+    row_arm: Ints
+    row_slot: Ints
+    archive: Floats  # what folded arms left behind; empty at first
+
+
+class Requests(NamedTuple):
+    """A batch of visits to decide."""
+
+    contexts: Floats
+    buckets: Ints
+    keys: Hashes  # all of a request's randomness comes from its key and the seed
+    slots: Ints  # from 1 to the number of its candidates
+    counted: Mask  # the decision will train the model, so widths shrink at once
+    candidate_starts: Ints  # request i owns candidates[starts[i]:starts[i + 1]]; none means the whole pool
+    candidates: Ints  # distinct pool positions
+    deploy_probabilities: Floats | None  # (requests, pool) weights for the deploy bucket's first slot
+
+
+class Choices(NamedTuple):
+    """Request i shows `arms[starts[i]:starts[i + 1]]`, which are pool positions, one a slot."""
+
+    starts: Ints
+    arms: Ints
+    propensities: Floats  # the whole system's probability of that arm in that slot

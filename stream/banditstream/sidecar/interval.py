@@ -1,0 +1,63 @@
+"""A confidence sequence for the ratio of two click rates, with the user as the unit.
+
+Users are hashed into groups, and a side's *sums* are `(..., groups, 2)`: each group's impressions and
+reward. Groups are independent however unequal the users are. docs/sidecar.md has the mathematics.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from banditstream.arrays import Floats, Ints
+
+SHOWN, REWARD = 0, 1
+MIN_CLICKING_GROUPS = 10
+_ERROR_RATE = 0.05
+_MIXTURE_VARIANCE = 0.25**2  # on the log ratio: the boundary is tightest for lifts near 25%
+
+
+class Ratio(NamedTuple):
+    """All three are NaN where the data cannot support an interval."""
+
+    relative_ctr: Floats
+    low: Floats
+    high: Floats
+
+    def fields(self) -> dict[str, Any]:
+        """For a report: numbers, or lists of them, with `None` for NaN."""
+        return {name: np.where(np.isnan(part), None, part).tolist() for name, part in self._asdict().items()}  # type: ignore[call-overload]
+
+
+def ratio(sums: Floats, base: Floats) -> Ratio:
+    """The rate of `sums` over that of `base`, with a 95% interval that holds at all times at once."""
+    with np.errstate(all="ignore"):
+        rate, variance, clicking = _rate(sums)
+        base_rate, base_variance, base_clicking = _rate(base)
+        total = np.maximum(variance + base_variance, 1e-18)
+        spread = 1 + _MIXTURE_VARIANCE / total
+        z = np.sqrt((np.log(spread) - 2 * np.log(_ERROR_RATE)) * spread / (spread - 1))
+        # The variance is itself estimated from few groups: widen z to Student's t, to first order.
+        fewest = np.minimum(clicking, base_clicking)
+        margin = np.exp(z * (1 + (z * z + 1) / (4 * (fewest - 1))) * np.sqrt(total))
+        known = (fewest >= MIN_CLICKING_GROUPS) & (rate > 0) & (base_rate > 0)
+        value = rate / base_rate
+        value = np.where(known & np.isfinite(value * margin), value, np.nan)
+        return Ratio(value, value / margin, value * margin)
+
+
+def _rate(sums: Floats) -> tuple[Floats, Floats, Ints]:
+    """The rate, the variance of its logarithm, and the number of groups with a reward."""
+    shown, reward = sums[..., SHOWN], sums[..., REWARD]
+    all_shown = shown.sum(-1, keepdims=True)
+    rate = reward.sum(-1, keepdims=True) / all_shown
+    # The jackknife: how far the rate moves when a group is left out. Unlike the plain delta method, it
+    # does not trust a rate that one very heavy user has pulled towards their own.
+    moves = (reward - rate * shown) / (all_shown - shown) / rate
+    return rate[..., 0], (moves * moves).sum(-1), np.count_nonzero(reward, axis=-1)
+
+
+def counts(shown: float, reward: float) -> dict[str, Any]:
+    """The report's three plain figures. Clicks are the sum of the rewards."""
+    clicks = int(reward) if reward == math.floor(reward) and abs(reward) < 2**53 else float(reward)
+    return {"impressions": int(shown), "clicks": clicks, "ctr": float(reward / shown) if shown else None}

@@ -1,0 +1,70 @@
+"""Count each bucket's distinct users in fixed memory, and test the counts against the intended shares."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numba import njit
+
+from banditstream.arrays import Bytes, Hashes, Ints
+
+_INDEX_BITS = 14
+_RANK_BITS = 40  # the lowest 8 bits of a hash choose the user's group, so they are left alone
+REGISTERS = 1 << _INDEX_BITS
+_SKETCH_VARIANCE = 1.04**2 / REGISTERS  # of a count's logarithm
+_ERROR_RATE = 0.001
+_PRIOR_USERS = 100
+
+
+@njit(cache=True)
+def note_users(sketches: Bytes, buckets: Ints, users: Hashes) -> None:
+    """Add users to `sketches`, a HyperLogLog of `REGISTERS` bytes a bucket. Sketches merge by maximum."""
+    for row in range(len(users)):
+        register = users[row] >> np.uint64(64 - _INDEX_BITS)
+        bits = users[row] >> np.uint64(8)
+        rank = 1
+        while rank <= _RANK_BITS and not bits & np.uint64(1):
+            bits >>= np.uint64(1)
+            rank += 1
+        sketches[buckets[row], register] = max(sketches[buckets[row], register], rank)
+
+
+def distinct(sketch: Bytes) -> int:
+    """The number of users in one sketch, with a standard error of at most 0.8%.
+
+    Ertl's estimator, which needs no bias table, without its term for counts near 2^54.
+    """
+    ranks = np.bincount(sketch)
+    empty = float(ranks[0]) / REGISTERS
+    if empty == 1:
+        return 0
+    sigma = empty + sum(empty ** (2**power) * 2 ** (power - 1) for power in range(1, 24))
+    filled = float(ranks[1:] @ 0.5 ** np.arange(1, len(ranks)))
+    return round(REGISTERS**2 / (2 * math.log(2)) / (REGISTERS * sigma + filled))
+
+
+def mismatched(users: Sequence[int], shares: Sequence[float]) -> bool:
+    """Whether these counts of users contradict the shares. Safe to ask at any time, and repeatedly."""
+    total = sum(users)
+    for count, share in zip(users, shares, strict=True):
+        if share < 1e-9:
+            if count:
+                return True
+        elif total and share < 1 - 1e-9 and _log_evidence(count, total, share) > -math.log(_ERROR_RATE):
+            return True
+    return False
+
+
+def _log_evidence(count: int, total: int, share: float) -> float:
+    """The beta-binomial likelihood ratio against `share`, which is a martingale while `share` is true."""
+    # The sketches' own error is allowed for by treating the sample as smaller than it is.
+    size = 1 / (1 / total + 2 * _SKETCH_VARIANCE * share * (1 - share))
+    inside = size * count / total
+    outside = size - inside
+    a, b = _PRIOR_USERS * share, _PRIOR_USERS * (1 - share)
+    mixed = _log_beta(a + inside, b + outside) - _log_beta(a, b)
+    return mixed - inside * math.log(share) - outside * math.log1p(-share)
+
+
+def _log_beta(a: float, b: float) -> float:
+    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)

@@ -1,0 +1,98 @@
+"""The default network. `banditstream.serving.Policy` computes the same scores with NumPy.
+
+score(x, a) = [h(x), 1] · (e[a] + W v[a]), where h is a ReLU network on the standardised context,
+e[a] is learned for each arm, and v[a] holds the arm's standardised features.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from banditstream.arrays import Floats, Ints
+from banditstream.banditnet.feedback import Feedback
+from banditstream.errors import InputError
+from banditstream.serving import CLIP, Policy, Scaling
+
+HIDDEN = (256, 256)
+_JITTER = 0.3  # standard deviations; it spreads a rare reward to similar contexts
+_CHUNK = 4096
+
+
+class Network(nn.Module):
+    mean: Tensor
+    scale: Tensor
+    arm_features: Tensor
+
+    def __init__(self, feedback: Feedback, rows: Ints, hidden: Sequence[int] = HIDDEN) -> None:
+        """A fresh network for this log, with contexts standardised over `rows`."""
+        super().__init__()
+        self.arms = list(feedback.arms)
+        self.context_scaling = _scaling(feedback.contexts, rows, "row")
+        features = np.zeros((len(self.arms), 0)) if feedback.arm_features is None else feedback.arm_features
+        self.raw_arm_features = np.asarray(features, dtype=np.float64)
+        self.arm_scaling = _scaling(self.raw_arm_features, np.arange(len(self.arms)), "arm")
+        self.register_buffer("mean", torch.tensor(self.context_scaling.mean))
+        self.register_buffer("scale", torch.tensor(self.context_scaling.scale))
+        self.register_buffer("arm_features", torch.tensor(self.arm_scaling.apply(self.raw_arm_features)))
+
+        sizes = [len(self.mean), *hidden]
+        self.layers = nn.ModuleList(nn.Linear(before, after) for before, after in pairwise(sizes))
+        self.own = nn.Parameter(torch.zeros(len(self.arms), sizes[-1] + 1))
+        self.shared = nn.Parameter(torch.zeros(features.shape[1], sizes[-1] + 1))
+
+    def forward(self, contexts: Tensor, arms: Tensor | None = None) -> Tensor:
+        """Scores, (rows, arms), for the arms at these positions or for all."""
+        hidden = ((contexts - self.mean) / self.scale).float().clamp_(-CLIP, CLIP)
+        if self.training:
+            hidden += torch.empty_like(hidden).uniform_(-_JITTER, _JITTER)
+        for layer in self.layers:
+            hidden = layer(hidden).relu_()
+        vectors, features = self.own, self.arm_features
+        if arms is not None:
+            vectors, features = vectors[arms], features[arms]  # type: ignore[assignment]
+        if features.shape[1]:
+            if self.training:
+                # An arm that arrives later has only its features, so the network practises that case.
+                vectors = vectors * (torch.rand_like(vectors[:, :1]) < 0.5)  # type: ignore[assignment]
+            vectors = vectors + features @ self.shared  # type: ignore[assignment]
+        return torch.addmm(vectors[:, -1], hidden, vectors[:, :-1].T)
+
+    def export(self, sharpness: float, columns: Sequence[str] = ()) -> Policy:
+        """The softmax of `sharpness` times the scores, as a policy that runs without PyTorch."""
+        return Policy(
+            arms=self.arms,
+            columns=list(columns),
+            context_scaling=self.context_scaling,
+            layers=[(_array(layer.weight).T, _array(layer.bias)) for layer in self.layers],
+            own=_array(self.own * sharpness),
+            shared=_array(self.shared * sharpness),
+            arm_scaling=self.arm_scaling,
+            arm_features=self.raw_arm_features,
+        )
+
+
+def _array(tensor: Any) -> Any:
+    return tensor.detach().cpu().numpy().copy()
+
+
+def _scaling(table: Any, rows: Ints, kind: str) -> Scaling:
+    """Each column's mean and standard deviation, without a second copy of the table."""
+
+    def chunk(start: int) -> Floats:
+        values = np.asarray(table[rows[start : start + _CHUNK]], dtype=np.float64)
+        if values.ndim != 2:
+            raise InputError("the default network takes a table of numbers; pass your own for other shapes")
+        for row, column in np.argwhere(~(np.abs(values) < 1e100))[:1]:
+            raise InputError(f"{kind} {rows[start + row] + 1}: feature [{column}] is too large or not finite")
+        return values
+
+    starts = range(0, len(rows), _CHUNK)
+    mean = np.sum([chunk(start).sum(axis=0) for start in starts], axis=0) / len(rows)
+    squares = np.sum([np.square(chunk(start) - mean).sum(axis=0) for start in starts], axis=0)
+    deviation = np.sqrt(squares / len(rows))
+    # Nothing is learned about a constant column, so an infinite scale has the network ignore it.
+    return Scaling(mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, np.inf))

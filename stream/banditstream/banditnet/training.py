@@ -1,0 +1,188 @@
+"""BanditNet (Joachims, Swaminathan and de Rijke, 2018): train for each λ, check S, select by SNIPS."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from banditstream.arrays import Floats, Ints
+from banditstream.banditnet.descent import SoftmaxPolicy, descend, translated_loss, warm_loss
+from banditstream.banditnet.feedback import Feedback, Split
+from banditstream.banditnet.network import HIDDEN, Network
+from banditstream.errors import InputError
+from banditstream.offline.estimators import Accumulator, Estimate
+from banditstream.serving import Policy
+
+Progress = Callable[[int, int], None]  # steps done, steps in all
+# The grid's baselines 1 − λ, as multiples of the odds of the log's mean reward.
+_ODDS = (4.0, 2.0, 1.0, 0.5, 0.25, 0.0)
+_CHECKED_ROWS = 20_000
+_S_ERRORS, _S_SLACK = 3.0, 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    hidden: Sequence[int] = HIDDEN  # the default network's layers
+    translations: Sequence[float] = ()  # the λ grid; by default it follows the log's rewards
+    steps: int | None = (
+        None  # at most, for the warm start; each λ gets a tenth. By default from the log's size
+    )
+    warm_start: bool = True  # without it, each λ trains a fresh network for all the steps, as in the paper
+    batch_size: int = 256
+    learning_rate: float = 5e-3
+    device: str | None = None  # by default a CUDA GPU if there is one
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "batch_size", "learning_rate"):
+            if getattr(self, name) is not None and not 0 < getattr(self, name) < math.inf:
+                raise InputError(f"{name} must be a positive number")
+        if any(size < 1 for size in self.hidden):
+            raise InputError("each hidden layer needs at least one unit")
+        if not all(map(math.isfinite, self.translations)):
+            raise InputError("each λ must be a finite number")
+
+    def steps_for(self, rows: int) -> int:
+        """40 epochs, but enough for a small log, and no more than 3 epochs of a very large one."""
+        epoch = rows // self.batch_size
+        return self.steps or max(min(max(40 * epoch, 4000), 12_000), 3 * epoch)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The policy trained at one λ."""
+
+    translation: float
+    training_weight: float  # S on training rows: it rises with λ, and shows propensity overfitting
+    selection: Estimate  # SNIPS and S on the selection rows
+    passed: bool  # both S are near enough to 1
+    policy: SoftmaxPolicy = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    trials: list[Trial]
+    chosen: Trial
+    test: Estimate  # the chosen policy, on rows used for neither training nor selection
+    split: Split = field(repr=False)
+
+    @torch.no_grad()
+    def probabilities(self, contexts: Any) -> Floats:
+        """The chosen policy over all arms, for any network."""
+        probabilities: Floats = self.chosen.policy(contexts).double().softmax(dim=1).cpu().numpy()
+        return probabilities
+
+    def export(self, columns: Sequence[str] = ()) -> Policy:
+        """The chosen policy for `banditstream.serving.save_policy`. Only the default network exports."""
+        policy = self.chosen.policy
+        if not isinstance(policy.network, Network):
+            raise InputError("only the default network exports; yours is `result.chosen.policy.network`")
+        return policy.network.export(policy.sharpness.item(), columns)
+
+
+def translation_grid(mean_gain: float) -> list[float]:
+    """λ values whose baselines 1 − λ bracket the logged mean, whether that is 0.005 or 0.8."""
+    return [1 - odds * mean_gain / (1 - mean_gain + odds * mean_gain) for odds in _ODDS]
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"cannot train on the device {name!r}: {str(error).splitlines()[0]}") from None
+    return device
+
+
+def train(
+    feedback: Feedback,
+    network: nn.Module | None = None,
+    options: Options | None = None,
+    progress: Progress = lambda done, total: None,
+) -> Result:
+    """Learn a policy from the log. `network` maps a batch of contexts to (rows, arms) scores.
+
+    It is copied, not changed. Raises InputError if the log is too small or its rewards never vary.
+    """
+    options = options or Options()
+    split = feedback.split(options.seed)
+    seen = feedback.rewards[split.training]
+    if seen.min() == seen.max():
+        raise InputError(f"every training row has the reward {seen[0]:g}, so there is nothing to learn")
+    if len(feedback.arms) < 2:
+        raise InputError("the log has only one arm, so there is nothing to choose")
+    gains = np.clip((feedback.rewards - seen.min()) / np.ptp(seen), 0, 1)
+    translations = sorted(options.translations or translation_grid(float(gains[split.training].mean())))
+
+    steps = options.steps_for(len(split.training))
+    warm_steps, each_steps = (steps, math.ceil(steps / 10)) if options.warm_start else (0, steps)
+    done = 0
+
+    def advance(more: int) -> None:
+        nonlocal done
+        done += more
+        progress(done, warm_steps + each_steps * len(translations))
+
+    run = partial(descend, rows=split.training, batch_size=options.batch_size, advance=advance)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(options.seed)
+        fresh = (
+            Network(feedback, split.training, options.hidden) if network is None else copy.deepcopy(network)
+        )
+        start = SoftmaxPolicy(fresh).to(choose_device(options.device))
+        _check_network(start, feedback)
+        rate = options.learning_rate
+        if options.warm_start:
+            loss = warm_loss(feedback, gains, split.training)
+            stop_on = _sample(split.selection)
+            run(start, loss, steps=warm_steps, rate=rate, seed=options.seed, stop_on=stop_on)
+            rate /= 30
+        trials = []
+        for translation in translations:
+            policy = copy.deepcopy(start)
+            loss = translated_loss(feedback, gains, translation)
+            run(policy, loss, steps=each_steps, rate=rate, seed=options.seed + 1, sharpen=options.warm_start)
+            trials.append(_trial(translation, policy, feedback, split))
+
+    def merit(trial: Trial) -> tuple[bool, float]:
+        return trial.passed, -math.inf if trial.selection.value is None else trial.selection.value
+
+    chosen = max(trials, key=merit)
+    test = _evidence(chosen.policy, feedback, split.test).estimate("snips", "banditnet")
+    return Result(trials, chosen, test, split)
+
+
+def _check_network(policy: SoftmaxPolicy, feedback: Feedback) -> None:
+    with torch.no_grad():
+        shape = tuple(policy.eval()(feedback.contexts[np.arange(2)]).shape)
+    if shape != (2, len(feedback.arms)):
+        raise InputError(f"the network must score {len(feedback.arms)} arms a row; 2 rows gave {shape}")
+
+
+def _trial(translation: float, policy: SoftmaxPolicy, feedback: Feedback, split: Split) -> Trial:
+    training = _evidence(policy, feedback, _sample(split.training)).mean_weight()
+    held_out = _evidence(policy, feedback, split.selection)
+    selection = held_out.estimate("snips", f"λ = {translation:.4g}")
+    passed = selection.value is not None and all(
+        abs(weight.value - 1) <= _S_ERRORS * weight.standard_error + _S_SLACK
+        for weight in (training, held_out.mean_weight())
+    )
+    return Trial(translation, training.value, selection, passed, policy)
+
+
+def _evidence(policy: SoftmaxPolicy, feedback: Feedback, rows: Ints) -> Accumulator:
+    evidence = Accumulator()
+    users = None if feedback.users is None else feedback.users[rows]
+    probabilities = policy.shown_probabilities(feedback, rows)
+    evidence.add(feedback.rewards[rows], feedback.propensities[rows], probabilities, users)
+    return evidence
+
+
+def _sample(rows: Ints) -> Ints:
+    return rows if len(rows) <= _CHECKED_ROWS else np.random.default_rng(0).choice(rows, _CHECKED_ROWS, False)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
+    import threading
+
     from banditstream.settings import Settings
 
 config_option = click.option(
@@ -31,3 +33,14 @@ def print_json(document: object) -> None:
     import orjson
 
     click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))
+
+
+def stop_on_signal() -> "threading.Event":
+    """An event that SIGTERM or Ctrl-C sets."""
+    import signal
+    import threading
+
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    return stop

@@ -1,20 +1,21 @@
-"""Columns of byte strings, held in two arrays, and the stable hash of ids."""
+"""Columns of byte strings, held in two arrays: how they are built, joined into records and hashed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import orjson
 from numba import njit
 
-from banditstream.arrays import Bytes, Hashes, Ints
+from banditstream.arrays import Bytes, Floats, Hashes, Ints
 
 _ENCODER = msgspec.json.Encoder()
-_NEWLINE = 10
+_NEWLINE, _COMMA = b"\n,"
 
 
 class Text(NamedTuple):
-    """Row `i` is `data[starts[i]:starts[i + 1]]`. Each row ends with a newline and holds no other."""
+    """Row `i` is `data[starts[i]:starts[i + 1]]`, whose last byte is a separator and not part of it."""
 
     data: Bytes
     starts: Ints
@@ -22,15 +23,79 @@ class Text(NamedTuple):
     def take(self, rows: Ints) -> "Text":
         return Text(*_take(self.data, self.starts, rows))
 
+    def between(self, first: int, last: int) -> "Text":
+        starts = self.starts[first : last + 1]
+        return Text(self.data[starts[0] : starts[-1]], starts - starts[0])
 
-def from_lines(lines: bytes) -> Text:
-    data = np.frombuffer(lines, np.uint8).copy()
-    return Text(data, _line_starts(data))
+    def grouped(self, starts: Ints) -> "Text":
+        """Runs of rows as single rows, with the separators left between them."""
+        return Text(self.data, self.starts[starts])
+
+    def with_commas(self) -> "Text":
+        data = self.data.copy()
+        data[self.starts[1:] - 1] = _COMMA
+        return Text(data, self.starts)
+
+
+def join_starts(parts: Sequence[Ints]) -> Ints:
+    """The row starts of ragged arrays laid end to end."""
+    shifted, base = [parts[0]], parts[0][-1]
+    for starts in parts[1:]:
+        shifted.append(starts[1:] + base)
+        base += starts[-1]
+    return np.concatenate(shifted)
+
+
+def concat(parts: Sequence[Text]) -> Text:
+    return Text(np.concatenate([part.data for part in parts]), join_starts([part.starts for part in parts]))
+
+
+def from_rows(rows: Sequence[bytes]) -> Text:
+    """No row may hold a newline."""
+    return _split(bytearray(b"\n".join([*rows, b""])), _NEWLINE)
+
+
+def blank(rows: int) -> Text:
+    return Text(np.full(rows, _NEWLINE, np.uint8), np.arange(rows + 1))
 
 
 def json_column(values: Sequence[object]) -> Text:
-    """Each value as compact JSON."""
-    return from_lines(_ENCODER.encode_lines(values))
+    """Each value as compact JSON, on a line of its own."""
+    return _split(bytearray(_ENCODER.encode_lines(values)), _NEWLINE)
+
+
+def number_column(values: Ints | Floats) -> Text:
+    """Each number of a non-empty array as JSON that reads back exactly, with commas between."""
+    listed = bytearray(orjson.dumps(values.ravel(), option=orjson.OPT_SERIALIZE_NUMPY))
+    del listed[0]
+    listed[-1] = _COMMA
+    return _split(listed, _COMMA, values.size)
+
+
+def strings(column: Text) -> list[bytes]:
+    """The UTF-8 bytes of each row of a `json_column` of strings."""
+    lines = column.data.tobytes()
+    if b"\\" in lines:
+        return [text.encode() for text in msgspec.json.Decoder(str).decode_lines(lines)]
+    return lines[1:-2].split(b'"\n"') if lines else []
+
+
+def weave(columns: Sequence[tuple[bytes, Text]], ending: bytes) -> list[bytes]:
+    """One record a row: each column's fixed prefix and its text, in order, and then `ending`."""
+    rows = len(columns[0][1].starts) - 1
+    columns = [*columns, (ending + b"\n", blank(rows))]
+    cursors = np.arange(rows + 1) * sum(len(prefix) - 1 for prefix, _ in columns)
+    for _, text in columns:
+        cursors += text.starts
+    records = np.empty(cursors[-1], np.uint8)
+    for prefix, text in columns:
+        _write(records, cursors, np.frombuffer(prefix, np.uint8), text.data, text.starts)
+    return records[:-1].tobytes().split(b"\n")
+
+
+def _split(buffer: bytearray, separator: int, rows: int | None = None) -> Text:
+    data = np.frombuffer(buffer, np.uint8)
+    return Text(data, _starts(data, separator, buffer.count(separator) if rows is None else rows))
 
 
 def hash_ids(ids: Text, seed: int) -> Hashes:
@@ -42,27 +107,41 @@ def hash_ids(ids: Text, seed: int) -> Hashes:
 
 
 @njit(cache=True)
-def _line_starts(data: Bytes) -> Ints:
-    count = 0
-    for byte in data:
-        count += byte == _NEWLINE
-    starts = np.zeros(count + 2, np.int64)
-    row = 1
+def _starts(data: Bytes, separator: int, rows: int) -> Ints:
+    starts = np.empty(rows + 1, np.int64)
+    starts[0] = 0
+    row = np.uint64(1)
     for at in range(len(data)):
-        starts[row] = at + 1
-        row += data[at] == _NEWLINE
-    return starts[: count + 1]
+        starts[row] = at + 1  # overwritten until the row ends: no branch to mispredict
+        row += np.uint64(data[at] == separator)
+    return starts
+
+
+@njit(cache=True, inline="always")
+def _copy(target: Bytes, to: int, source: Bytes, start: int, count: int) -> None:
+    # Unsigned indices spare numba's check for negative ones.
+    for step in range(count):
+        target[np.uint64(to + step)] = source[np.uint64(start + step)]
+
+
+@njit(cache=True)
+def _write(records: Bytes, cursors: Ints, prefix: Bytes, data: Bytes, starts: Ints) -> None:
+    for row in range(len(starts) - 1):
+        count = starts[row + 1] - starts[row] - 1
+        _copy(records, cursors[row], prefix, 0, len(prefix))
+        _copy(records, cursors[row] + len(prefix), data, starts[row], count)
+        cursors[row] += len(prefix) + count
 
 
 @njit(cache=True)
 def _take(data: Bytes, starts: Ints, rows: Ints) -> tuple[Bytes, Ints]:
-    new_starts = np.zeros(len(rows) + 1, np.int64)
+    new_starts = np.empty(len(rows) + 1, np.int64)
+    new_starts[0] = 0
     for at, row in enumerate(rows):
         new_starts[at + 1] = new_starts[at] + starts[row + 1] - starts[row]
     new_data = np.empty(new_starts[-1], np.uint8)
     for at, row in enumerate(rows):
-        for step in range(starts[row + 1] - starts[row]):
-            new_data[new_starts[at] + step] = data[starts[row] + step]
+        _copy(new_data, new_starts[at], data, starts[row], starts[row + 1] - starts[row])
     return new_data, new_starts
 
 

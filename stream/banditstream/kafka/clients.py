@@ -46,6 +46,13 @@ def describe(kafka: Kafka, error: KafkaException | KafkaError) -> str:
     return redact(kafka, cause.str() if isinstance(cause, KafkaError) else cause)
 
 
+def unreachable(kafka: Kafka, error: KafkaException) -> str:
+    return (
+        f"no answer from Kafka at {kafka.bootstrap_servers} ({describe(kafka, error)}): "
+        "check kafka.bootstrap_servers, and the TLS and SASL settings in [kafka.client]"
+    )
+
+
 class _Relay(logging.Handler):
     """Passes librdkafka's own log lines to structlog."""
 

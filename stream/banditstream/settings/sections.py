@@ -28,6 +28,7 @@ class Kafka(Struct, frozen=True):
     topic_prefix: str = ""
     group_id: str = ""
     instance_id: str = ""
+    start_at: Literal["earliest", "latest"] = "earliest"
     topics: Topics = field(default_factory=Topics)
     client: dict[str, str] = field(default_factory=dict)
 

@@ -1,0 +1,184 @@
+"""The shapes of incoming events, and how a batch of them is decoded and checked."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from banditstream.arrays import Ints
+from banditstream.engine.records import Records, Rejected
+from banditstream.errors import InputError
+
+MAX_EVENT_BYTES = 1 << 20
+MAX_SLOTS = 100
+MAX_AHEAD_MS = 86_400_000
+_EARLIEST_MS, _LATEST_MS = 10**11, 10**14  # the years 1973 and 5138
+
+Id = int | Annotated[str, Meta(min_length=1, max_length=256)]
+Time = int | float | str
+_Scalar = float | int | str | bool | None
+Features = list[float] | dict[str, _Scalar | list[_Scalar] | dict[str, _Scalar]]
+
+
+class Shown(Struct, gc=False):
+    arms: Annotated[list[Id], Meta(min_length=1, max_length=MAX_SLOTS)]
+    propensities: list[Annotated[float, Meta(gt=0, le=1)]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.propensities is not None and len(self.propensities) != len(self.arms):
+            raise ValueError("needs one propensity for each arm")
+        if len(set(map(str, self.arms))) < len(self.arms):
+            raise ValueError("names an arm twice")
+
+
+class Impression(Struct, gc=False):
+    id: Id
+    user: int | Annotated[str, Meta(max_length=256)] | None = None
+    ts: Time | None = None
+    context: Features | None = None
+    candidates: list[Id] | None = None
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
+    shown: Shown | None = None
+
+
+class Click(Struct, gc=False):
+    id: Id
+    ts: Time | None = None
+    arm: Id | None = None
+    reward: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
+    shown: bool | None = None
+
+
+class Arm(Struct, gc=False):
+    id: Id
+    ts: Time | None = None
+    features: Features | None = None
+    retired: bool | None = None
+    expires: Time | None = None
+
+
+Event = TypeVar("Event", Impression, Click, Arm)
+_DECODERS: dict[type, Any] = {kind: msgspec.json.Decoder(kind).decode for kind in (Impression, Click, Arm)}
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_NOT_FINITE = re.compile(rb'"(\w{1,64})"\s*:[^":]{0,65536}?\b(NaN|Infinity)\b')
+
+
+def parse_time(value: Time) -> int:
+    """Epoch milliseconds from a number, its digits, or ISO 8601 (UTC if it has no zone).
+
+    Raises `InputError`, with a message that follows the field's name.
+    """
+    if isinstance(value, str):
+        try:
+            value = int(value) if value.isdecimal() else _iso_ms(value)
+        except ValueError:
+            raise InputError(f"{value!s:.40} is neither epoch milliseconds nor ISO 8601") from None
+    if value < _EARLIEST_MS:
+        raise InputError(f"{value} is before 1973: it must be in milliseconds, not seconds")
+    if not value < _LATEST_MS:
+        raise InputError(f"{value!s:.40} is too large: it must be in milliseconds, not smaller units")
+    return int(value)
+
+
+def _iso_ms(text: str) -> int:
+    moment = datetime.fromisoformat(text.strip().upper())
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
+
+
+def decode(kind: type[Event], value: bytes | None) -> Event:
+    """One event. Raises `InputError` with the cause in plain words."""
+    if not value:
+        raise InputError("the value is null or empty")
+    if len(value) > MAX_EVENT_BYTES:
+        raise InputError(
+            f"the value is too large: {len(value):,} bytes, and the limit is {MAX_EVENT_BYTES:,}"
+        )
+    try:
+        event: Event = _DECODERS[kind](value)
+    except msgspec.ValidationError as error:
+        cause, _, where = str(error).partition(" - at `$.")
+        raise InputError(f"{where.rstrip('`')}: {cause}" if where else cause) from None
+    except RecursionError:
+        raise InputError("the JSON is nested too deeply") from None
+    except _UNREADABLE as error:
+        if found := _NOT_FINITE.search(value):
+            raise InputError(f"{found[1].decode()} holds {found[2].decode()}, which is not finite") from None
+        raise InputError(f"the value is not JSON: {error}") from None
+    return event
+
+
+class Batch(Generic[Event]):
+    """The usable events of some records, with `rows` pointing back at them; the rest are `rejected`."""
+
+    def __init__(self, kind: type[Event], records: Records, now_ms: int) -> None:
+        self.records = records
+        self.rejected: list[Rejected] = []
+        self.rows: Ints = np.arange(len(records.values))
+        self.events: list[Event] = self._decode(kind)
+        self.ts: Ints = np.zeros(len(self.events), np.int64)
+        self._read_times(now_ms)
+
+    @property
+    def partitions(self) -> Ints:
+        return self.records.partitions[self.rows]
+
+    def ids(self) -> list[str]:
+        return [str(event.id) for event in self.events]
+
+    def reject(self, causes: Mapping[int, str]) -> Ints:
+        """Turn the events at these positions into dead letters. Returns the positions that remain."""
+        self.rejected += [Rejected.at(self.records, self.rows[at], causes[at]) for at in sorted(causes)]
+        kept = np.ones(len(self.events), np.bool_)
+        kept[list(causes)] = False
+        return self.keep(np.flatnonzero(kept))
+
+    def keep(self, positions: Ints) -> Ints:
+        self.events = [self.events[at] for at in positions.tolist()]
+        self.rows, self.ts = self.rows[positions], self.ts[positions]
+        return positions
+
+    def _decode(self, kind: type[Event]) -> list[Event]:
+        values: Sequence[Any] = self.records.values
+        try:
+            if max(map(len, values), default=0) <= MAX_EVENT_BYTES:
+                return list(map(_DECODERS[kind], values))
+        except (TypeError, *_UNREADABLE):
+            pass  # go through them one by one, to name each cause
+        events, rows = [], []
+        for row, value in enumerate(values):
+            try:
+                events.append(decode(kind, value))
+                rows.append(row)
+            except InputError as error:
+                self.rejected.append(Rejected.at(self.records, row, str(error)))
+        self.rows = np.array(rows, np.int64)
+        return events
+
+    def _read_times(self, now_ms: int) -> None:
+        times = [event.ts for event in self.events]
+        try:
+            self.ts = np.array(times, np.int64)
+        except (TypeError, ValueError, OverflowError):
+            self.ts[:] = 0
+        causes = {}
+        for at in np.flatnonzero((self.ts < _EARLIEST_MS) | (self.ts > now_ms + MAX_AHEAD_MS)).tolist():
+            time = self.records.timestamp(self.rows[at]) if times[at] is None else times[at]
+            try:
+                self.ts[at] = _event_time(time, now_ms)
+            except InputError as error:
+                causes[at] = f"ts {error}"
+        if causes:
+            self.reject(causes)
+
+
+def _event_time(time: Time | None, now_ms: int) -> int:
+    if time is None:
+        raise InputError("is missing, and the record has no timestamp")
+    ms = parse_time(time)
+    if ms > now_ms + MAX_AHEAD_MS:
+        raise InputError(f"is {datetime.fromtimestamp(ms / 1000, UTC):%Y-%m-%d}, over a day in the future")
+    return ms

@@ -1,0 +1,72 @@
+"""Reads committed records from chosen partitions, as columns."""
+
+from collections.abc import Mapping
+from itertools import filterfalse
+from typing import Any
+
+import numpy as np
+import structlog
+from confluent_kafka import KafkaError, Message, TopicPartition
+
+from banditstream.arrays import Ints
+from banditstream.engine.records import Records, unkeyed
+from banditstream.errors import ClusterError
+from banditstream.kafka import clients
+from banditstream.settings.sections import Kafka, Role
+from banditstream.worker.ports import Interrupted
+
+_REFUSED = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
+_UNREADABLE = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED)
+
+
+class KafkaReader:
+    """Outside any group, so leaving it unread is the way to pause it. See `worker.ports.Reader`."""
+
+    def __init__(self, kafka: Kafka, role: Role, tuning: Mapping[str, Any] | None = None) -> None:
+        self.positions: Ints = np.zeros(0, np.int64)
+        self._kafka, self._topic = kafka, kafka.topic(role)
+        self._consumer = clients.consumer(kafka, {"enable.partition.eof": True, **(tuning or {})})
+        self._nothing = unkeyed(self._topic, [])
+
+    def seek(self, starts: Mapping[int, int]) -> None:
+        self.positions = np.zeros(max(starts, default=-1) + 1, np.int64)
+        self.positions[list(starts)] = list(starts.values())
+        self._consumer.assign([TopicPartition(self._topic, *start) for start in starts.items()])
+
+    def read(self, limit: int, wait_s: float) -> Records:
+        # `consume` with a timeout would wait for a full batch.
+        first = self._consumer.poll(wait_s)
+        if first is None:
+            return self._nothing
+        messages: list[Any] = [first, *self._consumer.consume(limit - 1, 0)] if limit > 1 else [first]
+        events = list(filter(Message.error, messages))
+        if events:
+            messages = list(filterfalse(Message.error, messages))
+        partitions = np.fromiter(map(Message.partition, messages), np.int64, len(messages))
+        offsets = np.fromiter(map(Message.offset, messages), np.int64, len(messages))
+        self.positions[partitions] = offsets + 1
+        for event in events:
+            self._handle(event)
+        return Records(
+            self._topic,
+            list(map(Message.value, messages)),
+            partitions,
+            offsets,
+            lambda row: messages[row].key(),
+            lambda row: timestamp if (timestamp := messages[row].timestamp()[1]) >= 0 else None,
+        )
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _handle(self, event: Any) -> None:
+        code, partition = event.error().code(), event.partition()
+        if code == KafkaError._PARTITION_EOF:
+            self.positions[partition] = max(self.positions[partition], event.offset())
+            return
+        cause = f"reading {self._topic}: {clients.describe(self._kafka, event.error())}"
+        if code in _REFUSED or code in _UNREADABLE:
+            raise ClusterError(cause)
+        if code == KafkaError._AUTO_OFFSET_RESET or event.error().fatal():
+            raise Interrupted(cause)
+        structlog.get_logger().warning("Kafka reports an error", cause=cause)

@@ -1,0 +1,91 @@
+"""Writes records and consumer offsets in one transaction."""
+
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import repeat
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
+
+from banditstream.engine.records import Outgoing
+from banditstream.errors import ClusterError
+from banditstream.kafka import clients
+from banditstream.settings.sections import Kafka
+from banditstream.worker.ports import Commit, Interrupted
+
+_CALL_S = 5.0
+_RETRY_S = 20.0
+_NEEDS_AN_OPERATOR = {
+    KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes to 16777216",
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "grant write access to the output topics",
+    KafkaError.GROUP_AUTHORIZATION_FAILED: "grant read access to the consumer group",
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: "grant write access to transactional ids that start "
+    "with the group id",
+}
+
+
+class Transactions:
+    def __init__(self, kafka: Kafka) -> None:
+        self._kafka = kafka
+        # A stable id lets a restarted worker end its predecessor's open transaction at once.
+        self._id = f"{kafka.group}.{kafka.instance_id or uuid.uuid4().hex}"
+        self._producer: Producer | None = None
+
+    def connect(self) -> Producer:
+        """Also settles whatever an earlier producer with this id left open. Raises `Interrupted`."""
+        if self._producer is None:
+            producer = clients.producer(self._kafka, {"transactional.id": self._id})
+            try:
+                _retrying(producer.init_transactions)
+            except KafkaException as error:
+                raise self._failure(error) from None
+            finally:
+                producer.poll(0)
+            self._producer = producer
+        return self._producer
+
+    def commit(self, outgoing: Sequence[Outgoing], offsets: Sequence[Commit], membership: Any) -> None:
+        """`membership` fences this transaction to one generation of the group; None writes no offsets."""
+        producer, kafka = self.connect(), self._kafka
+        try:
+            producer.begin_transaction()
+            for role, keys, values, partitions in outgoing:
+                deque(map(producer.produce, repeat(kafka.topic(role)), values, keys, partitions), maxlen=0)
+            if membership is not None:
+                positions = [TopicPartition(kafka.topic(each.role), *each[1:]) for each in offsets]
+                _retrying(lambda wait_s: producer.send_offsets_to_transaction(positions, membership, wait_s))
+            _retrying(producer.commit_transaction)
+        except (KafkaException, BufferError) as error:
+            with suppress(KafkaException):
+                producer.abort_transaction(_CALL_S)
+            producer.poll(0)
+            self._producer = None
+            if isinstance(error, BufferError):
+                raise ClusterError(
+                    "a transaction overflows queue.buffering.max.* in [kafka.client]"
+                ) from None
+            raise self._failure(error) from None
+        producer.poll(0)
+
+    def close(self) -> None:
+        self._producer = None
+
+    def _failure(self, error: KafkaException) -> Exception:
+        cause = f"a transaction failed: {clients.describe(self._kafka, error)}"
+        fix = _NEEDS_AN_OPERATOR.get(error.args[0].code())
+        return ClusterError(f"{cause}; {fix}") if fix else Interrupted(cause)
+
+
+def _retrying(call: Callable[[float], None]) -> None:
+    """A call that timed out may still succeed, so it is repeated rather than aborted."""
+    deadline = time.monotonic() + _RETRY_S
+    while True:
+        try:
+            return call(_CALL_S)
+        except KafkaException as error:
+            if not error.args[0].retriable() or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

@@ -1,0 +1,240 @@
+"""The commit protocol: when the engine runs, and what commits together."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import msgspec
+import numpy as np
+import structlog
+
+from banditstream.engine.decider import ServedPolicy
+from banditstream.engine.pipeline import Engine
+from banditstream.engine.records import Outgoing, unkeyed
+from banditstream.engine.sharing import Superseded
+from banditstream.errors import ClusterError
+from banditstream.settings.sections import Role, Settings
+from banditstream.worker.following import BATCH, Follower
+from banditstream.worker.metrics import Status
+from banditstream.worker.ports import Answer, Assignment, Commit, Interrupted, Link
+from banditstream.worker.restore import Claim, Restore
+
+_CLOSE_LIMIT = 100_000
+_CLICK_LIMIT = 50_000
+_SERVED_SCORES = 2_000_000  # a served policy scores every arm for a whole batch at once
+_SLOW_CHECK_S = 5.0
+
+
+class Clock(Protocol):
+    """The `time` module, or a simulation of it."""
+
+    def time(self) -> float: ...
+    def monotonic(self) -> float: ...
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+class _GiveWay(Exception):
+    """A restore must end early, because the group is rebalancing or the worker is stopping."""
+
+
+class Member:
+    """Call `step` for ever. It raises only what needs an operator."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        link: Link,
+        clock: Clock,
+        *,
+        accept_loss: bool = False,
+        stopping: Callable[[], bool] = lambda: False,
+        policy: Callable[[], ServedPolicy | None] = lambda: None,
+    ) -> None:
+        self.status = Status(clock.monotonic)
+        self.follower: Follower | None = None
+        self._settings, self._link, self._clock = settings, link, clock
+        self._accept_loss, self._stopping, self._policy = accept_loss, stopping, policy
+        self._assignment: Assignment | None = None  # set once its partitions are restored
+        self._restoring: Assignment | None = None
+        self._claims: dict[int, Claim] = {}
+        self._questions: dict[Role, tuple[int, Answer]] = {}
+        self._next_tick = self._next_slow_check = 0.0
+
+    def step(self) -> None:
+        self.status.beat()
+        try:
+            assignment = self._link.assignment(0 if self._assignment else 0.05)
+            if assignment != self._assignment:
+                self._assignment, self.status.serving = None, False
+                if assignment is not None:
+                    self._take(assignment)
+            elif self.follower and assignment:
+                self._decide(self.follower)
+                if self._clock.monotonic() >= self._next_tick:
+                    self._tick(self.follower)
+        except _GiveWay:
+            pass
+        except (Interrupted, Superseded) as error:
+            # Kafka has everything that was committed, so rolling back is the same as starting.
+            cause = str(error) or "another worker has taken over a partition"
+            structlog.get_logger().warning("restoring from Kafka after a failure", cause=cause)
+            self.follower, self._assignment, self._claims = None, None, {}
+            self.status.failed()
+            self._clock.sleep(0.2)
+
+    def _now_ms(self) -> int:
+        return int(self._clock.time() * 1000)
+
+    def _breathe(self) -> None:
+        self.status.beat()
+        if self._restoring and (self._stopping() or self._link.assignment() != self._restoring):
+            raise _GiveWay
+        if self._stopping():
+            raise Interrupted("stopping before the arms topic could be read")
+
+    def _take(self, assignment: Assignment) -> None:
+        """Keep the partitions that nobody else has touched, and restore the rest."""
+        began, self._restoring = self._clock.monotonic(), assignment
+        counts = self._partition_counts()
+        if self.follower is None or self.follower.engine.partitions != counts["impressions"]:
+            self.follower, self._claims = None, {}
+            engine = Engine(self._settings, counts["impressions"])
+            self.follower = Follower(self._link, engine, counts["arms"], self._breathe)
+        follower, engine = self.follower, self.follower.engine
+        while (committed := self._link.committed("impressions", assignment.partitions, stable=True)) is None:
+            self._breathe()
+            self._clock.sleep(0.05)
+        for partition, claim in list(self._claims.items()):
+            if claim.committed is None or committed.get(partition) != claim.committed:
+                engine.release(partition)
+                del self._claims[partition]
+        if self._accept_loss and not engine.unchecked:
+            everywhere = range(engine.partitions)
+            ends = {role: follower.offsets(role, everywhere, end=True) for role in _INPUTS}
+            engine.unchecked = {role: np.array([ends[role][each] for each in everywhere]) for role in _INPUTS}
+        new = [partition for partition in assignment.partitions if partition not in self._claims]
+        self._claims |= Restore(follower, committed, self._accept_loss).run(new, self._now_ms())
+        self._link.reader("impressions").seek(
+            {p: claim.impressions_next for p, claim in self._claims.items()}
+        )
+        self._link.reader("clicks").seek({p: claim.clicks_next for p, claim in self._claims.items()})
+        self._questions, self._restoring = {}, None
+        self._tick(follower)  # a partition has a checkpoint before it has a decision
+        self._assignment, self.status.serving = assignment, True
+        self.status.heard_from_kafka()
+        structlog.get_logger().info(
+            "worker ready",
+            partitions=assignment.partitions,
+            restored=new,
+            open_windows=engine.open_windows,
+            arms=len(engine.pool.lineup.ids),
+            seconds=round(self._clock.monotonic() - began, 3),
+        )
+
+    def _partition_counts(self) -> dict[Role, int]:
+        counts = self._link.partition_counts()
+        roles: tuple[Role, ...] = (*_INPUTS, "decisions", "outcomes")
+        if (
+            counts["clicks"] != counts["impressions"]
+            or min(map(counts.__getitem__, roles)) < counts["clicks"]
+        ):
+            listed = ", ".join(f"{self._settings.kafka.topic(role)} has {counts[role]}" for role in roles)
+            raise ClusterError(
+                f"the partition counts differ ({listed}), so clicks would miss their impressions: "
+                "give these topics the same number of partitions"
+            )
+        return counts
+
+    def _decide(self, follower: Follower) -> None:
+        """The fast path: one batch of impressions, whose decisions commit with its offsets."""
+        engine, reader = follower.engine, self._link.reader("impressions")
+        wait_s = min(max(self._next_tick - self._clock.monotonic(), 0), 0.1)
+        if engine.full:
+            self._clock.sleep(wait_s)
+            return
+        scores = len(engine.pool.lineup.ids) if engine.decider.policy else 0
+        records = reader.read(min(BATCH, _SERVED_SCORES // (scores + 1) + 1), wait_s)
+        if records.values:
+            follower.poll_arms()
+            outgoing = engine.decide(records, self._now_ms(), follower.sync_arms)
+            touched = np.flatnonzero(np.bincount(records.partitions)).tolist()
+            for partition in touched:
+                self._claims[partition].impressions_next = int(reader.positions[partition])
+            self._commit(engine, outgoing, touched, [])
+
+    def _tick(self, follower: Follower) -> None:
+        """The slow path: outcomes, statistics and click offsets commit together, or not at all."""
+        engine, now_ms = follower.engine, self._now_ms()
+        impressions, clicks = map(self._link.reader, _INPUTS)
+        # 1. Take in what the other workers have learned.
+        follower.poll_arms()
+        follower.poll_model()
+        engine.decider.policy = self._policy()
+        # 2. Join clicks. While memory is full they are always read, or nothing could ever close.
+        ahead = engine.crowded and not engine.full
+        records = unkeyed(self._settings.kafka.topic("clicks"), []) if ahead else clicks.read(_CLICK_LIMIT, 0)
+        engine.join_clicks(records, now_ms)
+        for partition, claim in self._claims.items():
+            claim.impressions_next = int(impressions.positions[partition])
+            claim.clicks_next = int(clicks.positions[partition])
+        # 3. Close the windows that the broker's answers prove complete, and learn from them.
+        self._note_progress(engine, now_ms)
+        outcomes = engine.close(_CLOSE_LIMIT)
+        # 4. Commit.
+        offsets = {p: claim.offsets(engine.joins[p].windows.head) for p, claim in self._claims.items()}
+        state, moved = engine.checkpoint(offsets, now_ms)
+        if moved:
+            clicked = [Commit("clicks", partition, offsets[partition].clicks_next) for partition in moved]
+            self._commit(engine, outcomes + state, moved, clicked)
+        self.status.observe(engine)
+        behind = (
+            len(records.values) >= _CLICK_LIMIT or sum(len(each.values) for each in outcomes) >= _CLOSE_LIMIT
+        )
+        self._next_tick = self._clock.monotonic() + (0 if behind else self._settings.worker.checkpoint_s)
+
+    def _note_progress(self, engine: Engine, now_ms: int) -> None:
+        """Use the end offsets asked for at an earlier tick, and ask again. No answer means no progress."""
+        for role, (asked_ms, answer) in list(self._questions.items()):
+            try:
+                if (ends := answer(0)) is None:
+                    continue
+                self._use_ends(engine, role, ends, asked_ms)
+            except Interrupted as error:
+                structlog.get_logger().warning("a topic is unreachable", topic=role, cause=str(error))
+            del self._questions[role]
+        roles: list[Role] = list(_INPUTS)
+        if self._clock.monotonic() >= self._next_slow_check:
+            self._next_slow_check = self._clock.monotonic() + _SLOW_CHECK_S
+            roles.append("decisions")
+        for role in roles:
+            if role not in self._questions:
+                self._questions[role] = now_ms, self._link.ask_offsets(role, list(self._claims), end=True)
+
+    def _use_ends(self, engine: Engine, role: Role, ends: dict[int, int], asked_ms: int) -> None:
+        if role == "decisions":
+            for partition, claim in self._claims.items():
+                if engine.tails[partition] > claim.marks[-1][0]:
+                    claim.marks.append((int(engine.tails[partition]), ends[partition]))
+            return
+        positions = self._link.reader(role).positions
+        self.status.lag[role] = sum(max(0, end - int(positions[each])) for each, end in ends.items())
+        if role == "impressions":
+            self.status.heard_from_kafka()
+        for partition, join in engine.joins.items():
+            if positions[partition] >= ends[partition]:
+                (join.clicks if role == "clicks" else join.impressions).caught_up(asked_ms)
+
+    def _commit(
+        self, engine: Engine, outgoing: Sequence[Outgoing], partitions: Iterable[int], offsets: list[Commit]
+    ) -> None:
+        for partition in partitions:
+            claim = self._claims[partition]
+            bookmark = msgspec.json.encode(engine.bookmark(partition, claim.marks[0][1])).decode()
+            claim.committed = Commit("impressions", partition, claim.impressions_next, bookmark)
+            offsets.append(claim.committed)
+        began = self._clock.monotonic()
+        self._link.commit(outgoing, offsets)
+        self.status.committed(engine.counts, self._clock.monotonic() - began)
+        engine.counts.clear()
+
+
+_INPUTS: tuple[Role, Role] = ("impressions", "clicks")

@@ -1,0 +1,130 @@
+"""What a worker tells Prometheus and its health probes."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import CONTENT_TYPE_LATEST
+from prometheus_client.registry import Collector
+
+from banditstream.engine.pipeline import Engine
+from banditstream.web import TEXT, Response, Routes
+
+_PREFIX = "banditstream_worker_"
+_STUCK_S = 120.0
+_SILENT_S = 10.0
+
+COUNTERS = {
+    "impressions": "Impressions read",
+    "impressions_repeated": "Impressions dropped because their id already had an open window",
+    "unknown_candidates": "Candidate ids that were not in the pool",
+    "decisions": "Decisions committed",
+    "decisions_stale": "Decisions made too late to have been displayed",
+    "outcomes": "Outcomes committed",
+    "clicks": "Clicks read",
+    "clicks_joined": "Clicks that set a reward",
+    "clicks_not_shown": "Click records which said that a decision was never displayed",
+    "clicks_repeated": "Clicks on a slot that already had as large a reward",
+    "clicks_late": "Clicks after their window",
+    "clicks_orphan": "Clicks whose impression never came",
+    "clicks_wrong_arm": "Clicks that named an arm which was not shown",
+    "clicks_without_arm": "Clicks on a slate that named no arm",
+    "dead_letters": "Dead letters committed",
+    "restores_after_failure": "Failures after which the state was rebuilt from Kafka",
+    "losses_accepted": "Gaps passed over because of --accept-loss",
+}
+_GAUGES = {
+    "ready": "1 when the worker is serving and Kafka answers",
+    "partitions": "Partitions owned",
+    "arms": "Arms in the pool",
+    "open_windows": "Decisions that await their outcomes",
+    "open_window_bytes": "Memory held by open windows",
+    "backpressure": "1 while impressions wait because join.max_memory_mb is reached",
+    "held_clicks": "Clicks that await their impressions",
+    "model_outcomes": "Outcomes that the whole group has learned from",
+    "model_age_seconds": "Time since this worker's model last took in an outcome",
+    "clicks_behind_seconds": "Time since every owned clicks partition was last read to its end",
+}
+
+
+class Status(Collector):
+    """Written by the worker's loop and read by the HTTP threads. Counters count only what committed."""
+
+    def __init__(self, monotonic: Callable[[], float]) -> None:
+        self.serving = False
+        self.counts = dict.fromkeys(COUNTERS, 0)
+        self.lag = {"impressions": 0, "clicks": 0}
+        self._gauges = dict.fromkeys(_GAUGES, 0.0)
+        self._monotonic = monotonic
+        self._beat = self._heard = self._learned = monotonic()
+        self._began_s = self._clicks_s = time.time()
+        self._registry = CollectorRegistry()
+        self._commits = Histogram(f"{_PREFIX}commit_seconds", "Time to commit", registry=self._registry)
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def beat(self) -> None:
+        self._beat = self._monotonic()
+
+    def heard_from_kafka(self) -> None:
+        self._heard = self._monotonic()
+
+    def failed(self) -> None:
+        self.serving = False
+        self.counts["restores_after_failure"] += 1
+
+    def committed(self, counts: Mapping[str, int], seconds: float) -> None:
+        self._commits.observe(seconds)
+        self.heard_from_kafka()
+        for name, count in counts.items():
+            self.counts[name] += count
+
+    def observe(self, engine: Engine) -> None:
+        if engine.sharing.learned != self._gauges["model_outcomes"]:
+            self._learned = self._monotonic()
+        caught_up = [join.clicks.caught_up_ms / 1000 for join in engine.joins.values()]
+        self._clicks_s = max(self._began_s, min(caught_up, default=time.time()))
+        self._gauges.update(
+            partitions=len(engine.joins),
+            arms=len(engine.pool.lineup.ids),
+            open_windows=engine.open_windows,
+            open_window_bytes=engine.window_bytes,
+            backpressure=engine.full,
+            held_clicks=engine.held_clicks,
+            model_outcomes=engine.sharing.learned,
+        )
+
+    @property
+    def ready(self) -> bool:
+        return self.serving and self._monotonic() - self._heard < _SILENT_S
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning in COUNTERS.items():
+            yield CounterMetricFamily(_PREFIX + name, meaning, self.counts[name])
+        gauges = self._gauges | {
+            "ready": self.ready,
+            "model_age_seconds": self._monotonic() - self._learned,
+            "clicks_behind_seconds": time.time() - self._clicks_s,
+        }
+        for name, meaning in _GAUGES.items():
+            yield GaugeMetricFamily(_PREFIX + name, meaning, gauges[name])
+        lag = GaugeMetricFamily(
+            f"{_PREFIX}lag_records", "Unread records in owned partitions", labels=["topic"]
+        )
+        for topic, records in self.lag.items():
+            lag.add_metric([topic], records)
+        yield lag
+
+    def routes(self) -> Routes:
+        return {
+            "/metrics": lambda: Response(200, CONTENT_TYPE_LATEST, generate_latest(self._registry)),
+            "/healthz": lambda: _verdict(self._monotonic() - self._beat < _STUCK_S, "the main loop is stuck"),
+            "/readyz": lambda: _verdict(
+                self.ready, "Kafka is silent" if self.serving else "joining or restoring"
+            ),
+        }
+
+
+def _verdict(healthy: bool, cause: str) -> Response:
+    return Response(200, TEXT, b"ok\n") if healthy else Response(503, TEXT, f"{cause}\n".encode())

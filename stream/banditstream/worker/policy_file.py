@@ -1,0 +1,52 @@
+"""Watches the file of the policy that serves the deploy bucket."""
+
+from pathlib import Path
+
+import structlog
+
+from banditstream.engine.decider import ServedPolicy
+from banditstream.errors import BanditStreamError, SettingsError
+from banditstream.model import ModelSpec
+from banditstream.serving import load_policy
+
+
+class PolicyFile:
+    """Call it for the current policy: None while there is no file. A bad first file raises."""
+
+    def __init__(self, path: Path, spec: ModelSpec) -> None:
+        self._path, self._spec = path, spec
+        self._stamp = self._look()
+        self._policy = self._load()
+
+    def __call__(self) -> ServedPolicy | None:
+        if (stamp := self._look()) != self._stamp:
+            self._stamp = stamp
+            try:
+                self._policy = self._load()
+            except (BanditStreamError, OSError) as error:
+                structlog.get_logger().error(
+                    "the new policy is unusable, so nothing changes", cause=str(error)
+                )
+        return self._policy
+
+    def _look(self) -> tuple[int, int, int] | None:
+        try:
+            stat = self._path.stat()
+        except OSError:
+            return None
+        return stat.st_ino, stat.st_mtime_ns, stat.st_size
+
+    def _load(self) -> ServedPolicy | None:
+        if self._stamp is None:
+            structlog.get_logger().warning(
+                "no policy file: deploy gets the best estimate", path=str(self._path)
+            )
+            return None
+        policy, spec = load_policy(self._path), self._spec
+        if policy.context_dim != spec.context_dim or policy.arm_dim not in (0, spec.arm_dim):
+            raise SettingsError(
+                f"{self._path} takes {policy.context_dim} context and {policy.arm_dim} arm features, but the "
+                f"settings give {spec.context_dim} and {spec.arm_dim}"
+            )
+        structlog.get_logger().info("serving a policy", path=str(self._path), policy=policy.digest)
+        return policy

@@ -1,0 +1,65 @@
+"""What a worker needs from Kafka. `kafka.link` provides it; so does the fault simulation in the tests."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from banditstream.arrays import Ints
+from banditstream.engine.records import Outgoing, Records
+from banditstream.settings.sections import Role
+
+
+class Interrupted(Exception):
+    """A call failed in a way that may pass. What is in memory can no longer be trusted."""
+
+
+class Assignment(NamedTuple):
+    """The impressions partitions that this member owns. `epoch` differs after every rebalance."""
+
+    epoch: int
+    partitions: tuple[int, ...]
+
+
+class Commit(NamedTuple):
+    role: Role
+    partition: int
+    offset: int
+    metadata: str = ""
+
+
+class Reader(Protocol):
+    """Reads committed records. `positions[p]` is the next offset, and moves past markers and gaps too."""
+
+    positions: Ints
+
+    def seek(self, starts: Mapping[int, int]) -> None:
+        """From now on read exactly these partitions, from these offsets."""
+
+    def read(self, limit: int, wait_s: float) -> Records:
+        """Raises `Interrupted` when a position is no longer in the log."""
+
+
+# Gives None while the broker has not answered, and raises `Interrupted` if it will not.
+Answer = Callable[[float], dict[int, int] | None]
+
+
+class Link(Protocol):
+    def partition_counts(self) -> dict[Role, int]:
+        """Raises `ClusterError` when a topic does not exist."""
+
+    def assignment(self, wait_s: float = 0) -> Assignment | None:
+        """Take part in the group. None during a rebalance."""
+
+    def committed(self, role: Role, partitions: Sequence[int], stable: bool) -> dict[int, Commit] | None:
+        """The group's offsets, where it has any. With `stable`, None while a transaction may change them."""
+
+    def ask_offsets(self, role: Role, partitions: Sequence[int], end: bool) -> Answer:
+        """Ask for each partition's first offset or its end, which includes open transactions."""
+
+    def reader(self, role: Role) -> Reader:
+        """The one reader of this topic."""
+
+    def commit(self, outgoing: Sequence[Outgoing], offsets: Sequence[Commit]) -> None:
+        """One transaction, refused if the latest assignment has ended.
+
+        Raises `Interrupted`, after which it may or may not have been committed.
+        """

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, get_args
 
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, ClusterMetadata, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
@@ -150,6 +150,21 @@ def delete_topics(kafka: Kafka) -> None:
                 future.result()
 
 
+def partitions_of(consumer: Consumer, kafka: Kafka, role: Role) -> list[TopicPartition]:
+    """All partitions of one topic. Raises `ClusterError` if it is missing or the cluster does not answer."""
+    name = kafka.topic(role)
+    try:
+        topic = consumer.list_topics(name, timeout=10).topics[name]
+    except KafkaException as error:
+        consumer.poll(0)
+        raise _unreachable(kafka, error) from None
+    if topic.error is not None:
+        raise ClusterError(
+            f"{name}: {clients.describe(kafka, topic.error)}. Run `banditstream topics create`"
+        )
+    return [TopicPartition(name, number) for number in sorted(topic.partitions)]
+
+
 def _window_ms(settings: Settings) -> int:
     return round(1000 * (settings.join.window_s + settings.join.grace_s))
 
@@ -175,14 +190,14 @@ def _admin(kafka: Kafka, purpose: str) -> Iterator[tuple[AdminClient, ClusterMet
         cluster = admin.list_topics(timeout=10)
     except KafkaException as error:
         admin.poll(0)  # logs librdkafka's reason, such as a refused password
-        raise unreachable(kafka, error) from None
+        raise _unreachable(kafka, error) from None
     try:
         yield admin, cluster
     except KafkaException as error:
         raise ClusterError(f"could not {purpose}: {clients.describe(kafka, error)}") from None
 
 
-def unreachable(kafka: Kafka, error: KafkaException) -> ClusterError:
+def _unreachable(kafka: Kafka, error: KafkaException) -> ClusterError:
     return ClusterError(
         f"no answer from Kafka at {kafka.bootstrap_servers} ({clients.describe(kafka, error)}): "
         "check kafka.bootstrap_servers, and the TLS and SASL settings in [kafka.client]"

@@ -100,6 +100,7 @@ class LabelledSource(Source):
     ) -> None:
         super().__init__(len(table.classes), slots, seed)
         self.table, self.contexts, self._arm_dim = table, contexts, arm_dim
+        self._numbers = {name: number for number, name in enumerate(table.classes)}
         self._order = np.random.default_rng(seed).permutation(len(table.labels))
 
     def visits(self, numbers: Ints) -> Visits:
@@ -111,6 +112,9 @@ class LabelledSource(Source):
 
     def arm_ids(self, arms: Ints) -> list[str]:
         return [self.table.classes[arm] for arm in arms.tolist()]
+
+    def arm_number(self, arm_id: str) -> int:
+        return self._numbers.get(arm_id, -1)
 
     def arm_features(self, arms: Ints) -> Floats:
         return np.tile(np.eye(1, self._arm_dim), (len(arms), 1))

@@ -24,6 +24,8 @@ class Visits(NamedTuple):
 class Source(ABC):
     """Visits, the arms that are live at each, and the true chance of a click on any of them."""
 
+    contexts: Floats  # a row for each user
+
     def __init__(self, live: int, slots: int, seed: int) -> None:
         if not 1 <= slots <= live:
             raise InputError(f"{slots} slots cannot be filled from {live} live arms")
@@ -43,7 +45,15 @@ class Source(ABC):
     def arm_ids(self, arms: Ints) -> list[str]: ...
 
     @abstractmethod
+    def arm_number(self, arm_id: str) -> int:
+        """The inverse of `arm_ids`; -1 for an id that is not this source's."""
+
+    @abstractmethod
     def arm_features(self, arms: Ints) -> Floats: ...
+
+    def pool_at(self, visit: int) -> range:
+        first = int(self.visits(np.array([visit])).first_arm[0])
+        return range(first, first + self.live)
 
     def pools(self, visits: Visits) -> Ints:
         """The live arms at each visit, (n, live)."""

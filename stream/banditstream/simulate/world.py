@@ -14,6 +14,7 @@ topics (shared by all articles), and how much they like this article in particul
 """
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,6 +83,9 @@ class World(Source):
 
     def arm_ids(self, arms: Ints) -> list[str]:
         return [f"a{arm}" for arm in arms.tolist()]
+
+    def arm_number(self, arm_id: str) -> int:
+        return int(arm_id[1:]) if re.fullmatch(r"a[0-9]{1,14}", arm_id) else -1
 
     def arm_features(self, arms: Ints) -> Floats:
         shares = self.uniform(ARTICLE, -1 - arms, self.site.arm_dim)

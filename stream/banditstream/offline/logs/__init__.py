@@ -6,11 +6,11 @@ from importlib import import_module
 from pathlib import Path
 
 from banditstream.errors import InputError
-from banditstream.offline.logs.batch import Batch, Pools
+from banditstream.offline.logs.batch import ArmTally, Batch, Pools
 from banditstream.offline.logs.files import open_bytes
 from banditstream.offline.logs.log import Log, LogOptions, Summary
 
-__all__ = ["Batch", "Log", "LogOptions", "Pools", "Summary", "open_log"]
+__all__ = ["ArmTally", "Batch", "Log", "LogOptions", "Pools", "Summary", "open_log"]
 
 # Loaded on demand: only tables need polars.
 _READERS = {"outcomes": "OutcomesLog", "table": "TableLog", "r6": "R6Log", "obd": "ObdLog"}

@@ -57,7 +57,8 @@ def read_changes(path: Path) -> list[Change]:
                 changes.append(Change(expiry, arm, False, None, line))
         changes.append(Change(time, arm, not record.retired, record.features, line))
         replaced_at[arm] = time
-    return sorted(changes[::-1], key=lambda change: change.time_ms)
+    changes.reverse()  # so that changes at one time keep the file's order
+    return sorted(changes, key=lambda change: change.time_ms)
 
 
 def pools_over_time(changes: list[Change]) -> Iterator[tuple[int, set[str]]]:

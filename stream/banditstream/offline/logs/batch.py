@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,18 @@ class Pools(NamedTuple):
 
     def sizes(self) -> Ints:
         return np.diff(self.starts)
+
+
+class Live(NamedTuple):
+    """A batch's rows in terms of only the arms that it offers: `shown` and `candidates` index `arms`.
+
+    Row `i` has `candidates[starts[i]:starts[i + 1]]`. Both are empty if every row has all of `arms`.
+    """
+
+    arms: Ints
+    shown: Ints
+    starts: Ints
+    candidates: Ints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +83,38 @@ class Batch:
         starts = np.concatenate([[0], np.cumsum(sizes)])
         shifts = np.repeat(self.pools.starts[self.pool_of] - starts[:-1], sizes)
         return starts, self.pools.arms[np.arange(starts[-1]) + shifts]
+
+    @cached_property
+    def live(self) -> Live:
+        pools = [self.pools.members(pool) for pool in np.unique(self.pool_of)]
+        arms = pools[0] if len(pools) == 1 else np.unique(np.concatenate(pools))
+        place = np.zeros(len(self.arm_ids), np.int64)
+        place[arms] = np.arange(len(arms))
+        starts, candidates = (arms[:0], arms[:0]) if len(pools) == 1 else self.candidates()
+        return Live(arms, place[self.arms], starts, place[candidates])
+
+
+class ArmTally:
+    """Weighted counts and reward sums, by arm number."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((2, 0))
+
+    def add(self, batch: Batch, weights: Floats) -> None:
+        if (more := len(batch.arm_ids) - self._sums.shape[1]) > 0:
+            self._sums = np.pad(self._sums, ((0, 0), (0, more)))
+        for sums, term in zip(self._sums, (weights, weights * batch.rewards), strict=True):
+            sums += np.bincount(batch.arms, term, len(sums))
+
+    @property
+    def weights(self) -> Floats:
+        weights: Floats = self._sums[0]
+        return weights
+
+    def ctrs(self) -> Floats:
+        """NaN for an arm with no weight."""
+        ctrs: Floats = self._sums[1] / np.where(self.weights > 0, self.weights, np.nan)
+        return ctrs
 
 
 _COLUMNS = (

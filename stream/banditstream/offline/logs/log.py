@@ -1,5 +1,6 @@
 """What every log format has in common: options, arm numbers, checks and the summary."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,8 @@ from banditstream.errors import InputError
 from banditstream.model.statistics import unusable
 from banditstream.offline.logs.batch import Batch
 from banditstream.settings import Settings
+
+_CANDIDATES = 4_000_000  # over all the rows of one batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +78,21 @@ class Log(ABC):
         for batch in self._batches():
             if len(batch):
                 rows += len(batch)
-                yield self._checked(batch)
+                batch = self._checked(batch)
+                step = _CANDIDATES // int(batch.pools.sizes().max()) + 1
+                yield from (batch.take(slice(at, at + step)) for at in range(0, len(batch), step))
         if not rows:
             raise InputError("; ".join([f"{self.name} has no usable rows", *self.notes]))
+
+    def between(self, start: int, stop: float = math.inf) -> Iterator[Batch]:
+        """The rows from number `start` up to `stop`, counted from 0."""
+        first = 0
+        for batch in self:
+            if first + len(batch) > start:
+                yield batch.take(slice(max(0, start - first), int(min(stop - first, len(batch)))))
+            first += len(batch)
+            if first >= stop:
+                return
 
     @property
     def name(self) -> str:

@@ -51,11 +51,12 @@ class Replay:
 
 def walk(replays: Iterable[Replay], batches: Iterable[Batch], on_rows: Callable[[int], object]) -> None:
     """Read each batch once, for all the replays."""
-    replays = list(replays)
+    replays, done = list(replays), 0
     for batch in batches:
         for each in replays:
             each.add(batch)
-        on_rows(len(batch))
+        done += len(batch)
+        on_rows(done)
 
 
 def evaluate_by_replay(
@@ -69,7 +70,7 @@ def evaluate_by_replay(
     """Replay every policy in one pass over `log`, in constant memory. Raises `InputError`.
 
     `policies` are names for `make_policy`, such as "random" or "linucb-hybrid:alpha=0.3", or a mapping
-    from labels to names or to your own policies. `on_rows` gets the size of each batch done. An estimate
+    from labels to names or to your own policies. `on_rows` gets the count of rows done so far. An estimate
     that the log cannot support has no value, and a flag that says why.
     """
     background = Background(log)

@@ -1,0 +1,6 @@
+"""The experiment of Li et al. (2010) on any log: tune, evaluate on thinner and thinner data, and report."""
+
+from banditstream.offline.compare.experiment import Cell, Comparison, compare
+from banditstream.offline.compare.report import to_csv, to_html
+
+__all__ = ["Cell", "Comparison", "compare", "to_csv", "to_html"]

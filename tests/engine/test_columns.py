@@ -1,0 +1,33 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from banditstream.engine.index import Index
+from banditstream.engine.text import hash_ids, json_column
+
+
+def test_id_hashes_never_change_because_buckets_depend_on_them():
+    hashes = hash_ids(json_column([7, "7", "a"]), 1).tolist()
+    assert hashes == [17205155176617738632, 17205155176617738632, 18236437887660257206]
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.integers(0, 2**32), st.sampled_from([0, 2**32 - 500]))
+def test_the_index_behaves_like_a_dictionary(seed, head):
+    rng = np.random.default_rng(seed)
+    index, tails, naive = Index(), np.full(3, head), {}
+    everyone = json_column(list(range(1500)))
+    for _ in range(6):
+        ids, partitions = rng.integers(0, 1500, 700), rng.integers(0, 3, 700)
+        counters, expected = tails.tolist(), []
+        for key in zip(ids.tolist(), partitions.tolist(), strict=True):
+            expected.append(-1 if key in naive else naive.setdefault(key, counters[key[1]]))
+            counters[key[1]] += expected[-1] >= 0
+        assert index.claim(json_column(ids.tolist()), partitions, tails).tolist() == expected
+        leaving = rng.integers(0, 1500, 600).tolist()
+        index.release(json_column(leaving), 1)
+        for id in leaving:
+            naive.pop((id, 1), None)
+        for partition in range(3):
+            found = index.find(everyone, partition, head).tolist()
+            assert found == [naive.get((id, partition), -1) for id in range(1500)]

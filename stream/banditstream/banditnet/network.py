@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from banditstream.arrays import Floats, Ints
 from banditstream.banditnet.feedback import Feedback
 from banditstream.errors import InputError
-from banditstream.serving import CLIP, Policy, Scaling
+from banditstream.serving import CLIP, Origin, Policy, Scaling
 
 HIDDEN = (256, 256)
 _JITTER = 0.3  # standard deviations; it spreads a rare reward to similar contexts
@@ -61,11 +61,11 @@ class Network(nn.Module):
             vectors = vectors + features @ self.shared  # type: ignore[assignment]
         return torch.addmm(vectors[:, -1], hidden, vectors[:, :-1].T)
 
-    def export(self, sharpness: float, columns: Sequence[str] = ()) -> Policy:
+    def export(self, sharpness: float, origin: Origin) -> Policy:
         """The softmax of `sharpness` times the scores, as a policy that runs without PyTorch."""
         return Policy(
             arms=self.arms,
-            columns=list(columns),
+            origin=origin,
             context_scaling=self.context_scaling,
             layers=[(_array(layer.weight).T, _array(layer.bias)) for layer in self.layers],
             own=_array(self.own * sharpness),

@@ -17,7 +17,7 @@ from banditstream.banditnet.feedback import Feedback, Split
 from banditstream.banditnet.network import HIDDEN, Network
 from banditstream.errors import InputError
 from banditstream.offline.estimators import Accumulator, Estimate
-from banditstream.serving import Policy
+from banditstream.serving import Origin, Policy
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
 # The grid's baselines 1 − λ, as multiples of the odds of the log's mean reward.
@@ -78,12 +78,12 @@ class Result:
         probabilities: Floats = self.chosen.policy(contexts).double().softmax(dim=1).cpu().numpy()
         return probabilities
 
-    def export(self, columns: Sequence[str] = ()) -> Policy:
+    def export(self, origin: Origin | None = None) -> Policy:
         """The chosen policy for `banditstream.serving.save_policy`. Only the default network exports."""
         policy = self.chosen.policy
         if not isinstance(policy.network, Network):
             raise InputError("only the default network exports; yours is `result.chosen.policy.network`")
-        return policy.network.export(policy.sharpness.item(), columns)
+        return policy.network.export(policy.sharpness.item(), origin or Origin())
 
 
 def translation_grid(mean_gain: float) -> list[float]:

@@ -15,6 +15,7 @@ from banditstream.errors import InputError
 
 Singles = NDArray[np.float32]
 CLIP = 6.0  # standard deviations; one wild feature must not decide alone
+_FAR = 600.0
 _CHUNK = 512  # rows whose activations stay in the CPU's cache
 
 
@@ -28,12 +29,22 @@ class Scaling(NamedTuple):
         return scaled.clip(-CLIP, CLIP, out=scaled).astype(np.float32)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a policy's inputs meant in the log it came from. Each part is empty where it does not apply."""
+
+    columns: tuple[str, ...] = ()  # a table's feature columns, in order
+    context_encoding: str = ""  # the encoder's fingerprint, unless contexts were plain vectors
+    arm_encoding: str = ""
+    log_digest: str = ""  # of the log's first rows
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
     """A softmax over score(x, a) = [h(x), 1] · (own[a] + v[a] @ shared)."""
 
     arms: list[str]
-    columns: list[str]  # the contexts' column names, where the log had them
+    origin: Origin
     context_scaling: Scaling
     layers: list[tuple[Singles, Singles]]  # h: each layer's (inputs, outputs) weights and its biases
     own: Singles  # (arms, width + 1)
@@ -88,7 +99,13 @@ class Policy:
         arm gets 0, and a pool of only such arms gets rows of zeros.
         """
         scores = self.pool_scores(contexts, arm_ids, arm_features)
-        return _softmax(scores) if np.isfinite(scores[:1]).any() else np.zeros_like(scores)
+        if not np.isfinite(scores[:1]).any():
+            return np.zeros_like(scores)
+        # Squeeze, in order, the scores whose exp would be 0: they still rank a slate or a candidate list.
+        scores -= scores.max(axis=1, keepdims=True)
+        if (far := scores < -_FAR).any():
+            scores[far] = -_FAR - np.log1p(-_FAR - scores[far])
+        return _softmax(scores)
 
     def pool_scores(
         self, contexts: ArrayLike, arm_ids: Sequence[str], arm_features: ArrayLike | None = None

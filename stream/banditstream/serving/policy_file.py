@@ -11,7 +11,7 @@ import numpy as np
 
 from banditstream.errors import InputError
 from banditstream.files import write_atomically
-from banditstream.serving.policy import Policy, Scaling
+from banditstream.serving.policy import Origin, Policy, Scaling
 
 VERSION = 1
 MAX_BYTES = 2 << 30
@@ -24,13 +24,13 @@ class _Version(msgspec.Struct):
 
 class _Header(_Version):
     arms: list[str]
-    columns: list[str]
+    origin: Origin
     layers: int
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     """Replace `path` in one step, so that a worker never reads half a policy."""
-    header = msgspec.json.encode(_Header(VERSION, policy.arms, policy.columns, len(policy.layers)))
+    header = msgspec.json.encode(_Header(VERSION, policy.arms, policy.origin, len(policy.layers)))
     arrays: dict[str, Any] = {_HEADER: np.frombuffer(header, np.uint8), **policy.arrays()}
     archive = io.BytesIO()
     np.savez(archive, **arrays)
@@ -102,7 +102,7 @@ def _policy(header: _Header, archive: Any) -> Policy:
         layers.append((weights, read(f"biases{depth}", np.float32, width)))
     return Policy(
         arms=header.arms,
-        columns=header.columns,
+        origin=header.origin,
         context_scaling=context_scaling,
         layers=layers,
         own=read("own", np.float32, arms, width + 1),

@@ -159,9 +159,10 @@ class Accumulator:
             for each in witnesses
             for end in each.minus(logged).interval(fall * gain_step, rise * gain_step)
         ]
-        low, high = min(ends), max(ends)
+        low, high, gain_low = min(ends), max(ends), min(gains)
         if self._lowest >= 0:
-            low = max(low, min(ratio.value, 0.0))
+            floor = min(ratio.value, 0.0)
+            low, gain_low = max(low, floor), max(gain_low, floor - logged.value)
         if clicks:
             high = min(high, max(ratio.value, 1.0))
         doubts = self._doubts(mean_weight, effective)
@@ -171,7 +172,7 @@ class Accumulator:
             low=low,
             high=high,
             gain=ratio.value - logged.value,
-            gain_low=min(gains),
+            gain_low=gain_low,
             gain_high=max(gains),
             status="weak" if doubts else "ok",
             flag="; ".join(doubts) or None,

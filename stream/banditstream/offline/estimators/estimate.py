@@ -1,6 +1,7 @@
 """One estimate, with what is needed to judge it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Status = Literal["ok", "weak", "unsupported"]
@@ -18,13 +19,18 @@ class Estimate:
     mean_weight: float | None = None  # S: near 1 when the log covers the policy
     effective_rows: float = 0.0  # (Σw)² / Σw²
     rows: int = 0
-    slot: int | None = None  # from 1; None for all slots together
     logged: float | None = None  # the logging policy's mean reward on the same rows
     gain: float | None = None  # value − logged
     gain_low: float | None = None
     gain_high: float | None = None
     status: Status = "ok"
     flag: str | None = None  # why the status is not "ok"
+    slots: Mapping[str, "Estimate"] = field(default_factory=dict)  # for slates, by slot number from "1"
+
+    def doubted(self, doubt: str) -> "Estimate":
+        """The same, with one more reason not to trust it."""
+        flag = doubt if self.flag is None else f"{self.flag}; {doubt}"
+        return replace(self, status="unsupported" if self.value is None else "weak", flag=flag)
 
     @property
     def verdict(self) -> str:

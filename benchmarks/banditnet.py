@@ -1,0 +1,193 @@
+"""The BanditNet paper's experiment: labelled data, turned into a bandit log, and learned from that log.
+
+    python -m benchmarks.banditnet letter letter.csv.gz
+    python -m benchmarks.banditnet fashion /usr/share/datasets/fashion-mnist
+    python -m benchmarks.banditnet cifar-small cifar10-jpeg.tar.gz     # for two cores
+    python -m benchmarks.banditnet cifar-resnet20 cifar10-jpeg.tar.gz  # the paper's; needs a GPU
+
+Errors are on the test set, of each policy's most probable label unless marked as sampled.
+"""
+
+import argparse
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from scipy.special import softmax
+
+from banditstream.banditnet import Feedback, Options, train
+from banditstream.banditnet.descent import SoftmaxPolicy, descend
+from banditstream.banditnet.network import Network
+from banditstream.banditnet.training import choose_device
+from benchmarks import banditnet_data as data
+from benchmarks.banditnet_data import Labelled
+
+LOGGING_ERROR = 0.49
+LOGGING_FLOOR = 0.1  # the share of the logging policy's choices that are uniform
+
+
+@dataclass(frozen=True)
+class Setting:
+    load: Callable[[Path], tuple[Labelled, Labelled]]
+    sizes: tuple[int, ...]
+    options: Options
+    resnet: tuple[int, int, int] | None = None  # blocks, stride, shift; else the default network
+
+
+SETTINGS = {
+    "letter": Setting(data.letter, (16_000, 48_000, 100_000), Options()),
+    "fashion": Setting(data.fashion, (60_000, 180_000), Options()),
+    "cifar-small": Setting(
+        data.cifar, (50_000, 250_000), Options(steps=5000, batch_size=128, learning_rate=0.01), (1, 2, 2)
+    ),
+    "cifar-resnet20": Setting(
+        data.cifar,
+        (50_000, 100_000, 150_000, 200_000, 250_000),
+        Options(steps=64_000, batch_size=128),
+        (3, 1, 4),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """A log's contexts, without a copy of an image for each time it was logged."""
+
+    contexts: np.ndarray
+    examples: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.contexts[self.examples[rows]]
+
+
+def fully_labelled(labelled: Labelled) -> Feedback:
+    ones = np.ones(len(labelled.labels))
+    arms = [str(label) for label in range(labelled.labels.max() + 1)]
+    return Feedback(labelled.contexts, arms, labelled.labels, ones, ones)
+
+
+def supervise(network: torch.nn.Module, labelled: Labelled, options: Options, steps: int) -> SoftmaxPolicy:
+    """Cross-entropy on every label, with BanditNet's own optimiser and schedule."""
+    feedback = fully_labelled(labelled)
+    policy = SoftmaxPolicy(copy.deepcopy(network)).to(choose_device(options.device))
+    descend(
+        policy,
+        lambda policy, rows: -policy.log_probabilities(feedback, rows).mean(),
+        np.arange(len(feedback)),
+        steps=steps,
+        batch_size=options.batch_size,
+        rate=options.learning_rate,
+        seed=options.seed,
+    )
+    return policy
+
+
+@torch.no_grad()
+def logits(policy: SoftmaxPolicy, contexts: np.ndarray) -> np.ndarray:
+    chunks = np.array_split(contexts, max(1, len(contexts) // 500))
+    return torch.cat([policy(chunk) for chunk in chunks]).double().cpu().numpy()
+
+
+def error(scores: np.ndarray, labels: np.ndarray) -> float:
+    return float(np.mean(scores.argmax(axis=1) != labels))
+
+
+def sampled_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    return float(1 - probabilities[np.arange(len(labels)), labels].mean())
+
+
+def logging_policy(
+    network: torch.nn.Module, labelled: Labelled, options: Options
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A barely trained network, softened until its samples are wrong 49% of the time."""
+    probe = np.random.default_rng(options.seed).permutation(len(labelled.labels))[:5000]
+    labels, steps = labelled.labels[probe], 8
+    while True:
+        policy = supervise(network, labelled, options, steps)
+        scores = logits(policy, labelled.contexts[probe])
+        if error(scores, labels) < 0.40:
+            break
+        steps = round(steps * 1.6)
+
+    def soften(scores: np.ndarray, sharpness: float) -> np.ndarray:
+        return (1 - LOGGING_FLOOR) * softmax(scores * sharpness, axis=1) + LOGGING_FLOOR / scores.shape[1]
+
+    sharpness = brentq(lambda value: sampled_error(soften(scores, value), labels) - LOGGING_ERROR, 0, 1e3)
+    return lambda contexts: soften(logits(policy, contexts), sharpness)
+
+
+def bandit_log(labelled: Labelled, probabilities: np.ndarray, size: int, seed: int) -> Feedback:
+    """`size` rows from passes over the data: one sampled label each, and whether it was right."""
+    generator = np.random.default_rng(seed)
+    examples = np.resize(generator.permutation(len(labelled.labels)), size)
+    shown = generator.multinomial(1, probabilities[examples]).argmax(axis=1)
+    return Feedback(
+        Repeated(labelled.contexts, examples),
+        fully_labelled(labelled).arms,
+        shown,
+        (shown == labelled.labels[examples]).astype(float),
+        probabilities[examples, shown],
+    )
+
+
+def run(setting: Setting, path: Path, bfloat16: bool) -> None:
+    options = setting.options
+    training, test = setting.load(path)
+    torch.manual_seed(options.seed)
+    if setting.resnet:
+        network = own = data.ResNet(*setting.resnet, bfloat16)
+    else:
+        network, own = Network(fully_labelled(training), np.arange(len(training.labels))), None
+
+    def show(name: str, scores: np.ndarray, more: str = "") -> None:
+        sampled = sampled_error(softmax(scores, axis=1), test.labels)
+        print(f"{name:<40} error {error(scores, test.labels):6.1%}, sampled {sampled:6.1%}{more}", flush=True)
+
+    logger = logging_policy(network, training, options)
+    show("logging policy", np.log(logger(test.contexts)))
+    probabilities = logger(training.contexts)
+    for size in setting.sizes:
+        log = bandit_log(training, probabilities, size, options.seed)
+        result = train(log, own, options)
+        show(f"BanditNet, {size:,} rows", logits(result.chosen.policy, test.contexts))
+    for trial in result.trials:
+        notes = f", S {trial.training_weight:.3f}, held-out S {trial.selection.mean_weight:.3f}"
+        notes += f", SNIPS {trial.selection.value or np.nan:.3f}"
+        notes += ("" if trial.passed else ", fails the S check") + (
+            ", chosen" if trial is result.chosen else ""
+        )
+        show(f"  λ = {trial.translation:.2f}", logits(trial.policy, test.contexts), notes)
+
+    # The baselines get at least as many steps as BanditNet's warm start and one λ together.
+    steps = round(1.1 * options.steps_for(len(result.split.training)))
+    show("full labels", logits(supervise(network, training, options, steps), test.contexts))
+    plain = replace(options, warm_start=False, steps=steps, learning_rate=options.learning_rate / 3)
+    cold = (0.0,) if setting.resnet == (1, 2, 2) else (0.0, 0.8)
+    for trial in train(log, own, replace(plain, translations=cold)).trials:
+        name = f"no warm start, λ = {trial.translation}" if trial.translation else "plain IPS (λ = 0)"
+        show(name, logits(trial.policy, test.contexts), f", S {trial.training_weight:.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("setting", choices=SETTINGS)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--sizes", type=int, nargs="+", help="log sizes; the last gets the full comparison")
+    parser.add_argument("--bfloat16", action="store_true", help="faster ResNets, where the hardware has it")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    setting = SETTINGS[arguments.setting]
+    options = replace(setting.options, seed=arguments.seed)
+    sizes = tuple(arguments.sizes or setting.sizes)
+    run(replace(setting, sizes=sizes, options=options), arguments.data, arguments.bfloat16)
+
+
+if __name__ == "__main__":
+    main()

@@ -158,7 +158,7 @@ def _number(data: Bytes, at: int, end: int) -> tuple[int, float]:
 
 
 @njit(cache=True)
-def _append(text: Bytes, starts: Ints, row: int, data: Bytes, first: int, last: int) -> None:
+def _append(text: Bytes, starts: Ints, row: np.int64, data: Bytes, first: int, last: int) -> None:
     start = starts[row]
     for step in range(last - first):
         text[start + step] = data[first + step]
@@ -170,7 +170,7 @@ def _append(text: Bytes, starts: Ints, row: int, data: Bytes, first: int, last: 
 def _cut(
     data: Bytes, ends: Ints, unusual: Mask, earliest_ms: int, latest_ms: int
 ) -> tuple[tuple[Bytes, Ints], tuple[Bytes, Ints], Ints, Ints, Ints, Floats, Floats]:
-    """Columns of the records in the workers' layout. Marks the others in `unusual`, and skips those marked."""
+    """Columns of the records in the workers' layout. Skips those marked `unusual`, and marks the others."""
     size, most_slots = len(ends), len(data) // 3 + 1
     users, user_starts = np.empty(len(data), np.uint8), np.empty(size + 1, np.int64)
     arms, arm_starts = np.empty(len(data), np.uint8), np.empty(most_slots + 1, np.int64)

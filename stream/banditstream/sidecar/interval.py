@@ -14,6 +14,7 @@ from banditstream.arrays import Floats, Ints
 SHOWN, REWARD = 0, 1
 MIN_CLICKING_GROUPS = 10
 _ERROR_RATE = 0.05
+_WIDEST_MARGIN = 100  # an interval wider than this factor either way says nothing
 _MIXTURE_VARIANCE = 0.25**2  # on the log ratio: the boundary is tightest for lifts near 25%
 
 
@@ -26,7 +27,8 @@ class Ratio(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         """For a report: numbers, or lists of them, with `None` for NaN."""
-        return {name: np.where(np.isnan(part), None, part).tolist() for name, part in self._asdict().items()}  # type: ignore[call-overload]
+        null = np.array(None)
+        return {name: np.where(np.isnan(part), null, part).tolist() for name, part in self._asdict().items()}
 
 
 def ratio(sums: Floats, base: Floats) -> Ratio:
@@ -42,7 +44,7 @@ def ratio(sums: Floats, base: Floats) -> Ratio:
         margin = np.exp(z * (1 + (z * z + 1) / (4 * (fewest - 1))) * np.sqrt(total))
         known = (fewest >= MIN_CLICKING_GROUPS) & (rate > 0) & (base_rate > 0)
         value = rate / base_rate
-        value = np.where(known & np.isfinite(value * margin), value, np.nan)
+        value = np.where(known & (margin < _WIDEST_MARGIN) & np.isfinite(value * margin), value, np.nan)
         return Ratio(value, value / margin, value * margin)
 
 

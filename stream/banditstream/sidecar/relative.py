@@ -19,7 +19,8 @@ from banditstream.sidecar.interval import MIN_CLICKING_GROUPS, REWARD, SHOWN, co
 GROUPS = 256
 MAX_REWARD = 1e100  # sums of squares stay finite
 Shares = tuple[float, float, float]
-# Not the seed that assigns buckets, or a bucket's users would crowd into few groups. Checkpoints depend on it.
+# Not the seed that assigns buckets: groups and sketches need a hash that says nothing of the bucket.
+# Checkpoints depend on it.
 _SEED = 0xC3A5_C85C_97CB_3127
 
 
@@ -129,7 +130,7 @@ def _verdict(buckets: dict[str, dict[str, Any]], shares: Shares | None) -> tuple
             return "too_little_data", "The mean reward is negative, so a ratio would have no meaning."
         return "too_little_data", (
             f"Too little data to say: the holdout and the {name} bucket each need clicks "
-            f"from {MIN_CLICKING_GROUPS} or more users."
+            f"from {MIN_CLICKING_GROUPS} or more users, and no one user may dominate."
         )
     value, low, high = (figures[key] for key in ("relative_ctr", "low", "high"))
     interval = f"(95% interval {low:.2f}× to {high:.2f}×)"

@@ -68,8 +68,8 @@ class Tally:
             periods.add(columns, rows, emptied)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """The whole state but `arms.labels`, as live arrays of fixed shapes. The names are a stored format."""
-        return {
+        """The whole state but `arms.labels`, as live arrays. Their names and shapes are a stored format."""
+        totals: dict[str, NDArray[Any]] = {
             "sums": self.lift.sums,
             "sketches": self.lift.sketches,
             "arm_keys": self.arms.keys,
@@ -80,7 +80,8 @@ class Tally:
             "slots": self._slots,
             "skipped": self._skipped,
             "span": self._span,
-        } | {
+        }
+        return totals | {
             f"{name}_{part}": getattr(periods, part)
             for name, periods in self._periods.items()
             for part in ("frame", "sums", "shown")

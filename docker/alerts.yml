@@ -1,0 +1,108 @@
+# Example Prometheus alert rules. They expect the scrape jobs banditstream-sidecar and banditstream-worker.
+# Load them with `rule_files: [alerts.yml]`. docs/sidecar.md says what to do about each sidecar alarm.
+groups:
+  - name: banditstream-sidecar
+    rules:
+      - alert: BanditWorseThanRandom
+        expr: banditstream_sidecar_relative_ctr_high{window=~"all|day"} < 1
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.bucket }} bucket gets fewer clicks than the holdout ({{ $labels.window }})."
+      - alert: BanditClicksStopped
+        expr: banditstream_sidecar_alarm{name="clicks_stopped"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Outcomes arrive without clicks, so the model is learning zeros.
+      - alert: BanditOutcomesStopped
+        expr: banditstream_sidecar_alarm{name="outcomes_stopped"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No outcomes are arriving. Check the workers and the traffic.
+      - alert: BanditSampleRatioMismatch
+        expr: banditstream_sidecar_alarm{name="sample_ratio"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Users are not split as the settings say, so relative CTR may be biased.
+      - alert: BanditOutcomesMissed
+        expr: banditstream_sidecar_alarm{name="outcomes_missed"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The sidecar lost counts in the last week. Its dashboard has the cause.
+      - alert: BanditSidecarWithoutKafka
+        expr: banditstream_sidecar_alarm{name="kafka_unreachable"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The sidecar cannot read outcomes.
+      - alert: BanditCheckpointsFailing
+        expr: banditstream_sidecar_alarm{name="checkpoint_failing"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The sidecar cannot store its totals.
+      - alert: BanditUnreadableOutcomes
+        expr: increase(banditstream_sidecar_skipped_total{cause="unreadable"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Something is writing records that are not outcomes to the outcomes topic.
+      - alert: BanditSidecarDown
+        expr: absent(up{job="banditstream-sidecar"} == 1)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: No sidecar is running. Counts are lost if outcomes expire before one returns.
+
+  - name: banditstream-worker
+    rules:
+      - alert: BanditNoWorkerReady
+        expr: absent(banditstream_worker_ready == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker is making decisions.
+      - alert: BanditWorkerDown
+        expr: up{job="banditstream-worker"} == 0 or banditstream_worker_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Worker {{ $labels.instance }} is not serving."
+      - alert: BanditDecisionsTooLate
+        expr: >
+          sum(rate(banditstream_worker_decisions_stale_total[5m]))
+          > 0.01 * sum(rate(banditstream_worker_decisions_total[5m]))
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 1% of decisions come too late to be displayed. Add workers.
+      - alert: BanditBackpressure
+        expr: banditstream_worker_backpressure == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Open windows fill join.max_memory_mb on {{ $labels.instance }}, so impressions wait."
+      - alert: BanditClicksBehind
+        expr: banditstream_worker_clicks_behind_seconds > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is behind on clicks, so its windows stay open."
+      - alert: BanditClicksNotJoining
+        expr: >
+          sum(rate(banditstream_worker_clicks_orphan_total[30m]) + rate(banditstream_worker_clicks_late_total[30m]))
+          > 0.1 * sum(rate(banditstream_worker_clicks_total[30m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 10% of clicks are late or have no impression. Check ids, keys and join.window_s.
+      - alert: BanditDeadLetters
+        expr: >
+          sum(rate(banditstream_worker_dead_letters_total[10m]))
+          > 0.001 * sum(rate(banditstream_worker_impressions_total[10m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Events are being refused. The dead-letters topic has the cause of each.

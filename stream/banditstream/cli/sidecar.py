@@ -1,0 +1,30 @@
+"""`banditstream sidecar`."""
+
+from pathlib import Path
+
+import click
+
+from banditstream.cli._options import config_option, start, stop_on_signal
+
+
+@click.command()
+@config_option
+@click.option("--host", help="Address to listen on.  [default: sidecar.host, 127.0.0.1]")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), help="0 takes any free port.  [default: sidecar.port, 8080]"
+)
+def command(config: Path | None, host: str | None, port: int | None) -> None:
+    """Show CTR relative to the holdout: dashboard, JSON and Prometheus.
+
+    Serves the dashboard at /, and /report, /metrics, /healthz and /readyz. Stops on SIGTERM or Ctrl-C.
+    """
+    import gc
+
+    from msgspec.structs import replace
+
+    from banditstream.sidecar.service import run_sidecar
+
+    settings = start(config)
+    given = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
+    gc.set_threshold(50_000)  # above a batch, whose messages would otherwise each be examined for cycles
+    run_sidecar(replace(settings, sidecar=replace(settings.sidecar, **given)), stop_on_signal())

@@ -1,0 +1,117 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from banditstream.errors import ClusterError
+from banditstream.settings import parse_settings
+from banditstream.sidecar import checkpoint
+from banditstream.sidecar.arms import MAX_ARMS
+from banditstream.sidecar.metrics import ALARMS, ReportMetrics
+from banditstream.sidecar.state import State
+from banditstream.sidecar.tally import Tally
+from tests.sidecar.traffic import START_MS, alarms, encoded, outcomes
+
+NOW = START_MS + 100_000
+
+
+def started(stored=None, holdout=0.2, **kafka):
+    state = State(parse_settings({"buckets": {"holdout": holdout}, "kafka": kafka}))
+    state.restore(stored, stored is not None, NOW)
+    state.connected = True
+    return state
+
+
+@pytest.fixture
+def state():
+    state = started()
+    state.take(encoded(outcomes(4000)), {0: 4000}, NOW)
+    return state
+
+
+def test_a_restored_sidecar_goes_on_exactly_as_the_first(state):
+    restored = started(state.checkpoint())
+    assert restored.progress.offsets == {0: 4000}
+    for each in (state, restored):
+        each.take(encoded(outcomes(500, start_ms=NOW, seed=1)), {0: 4500}, NOW)
+    assert restored.report(NOW) == state.report(NOW)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda stored: stored.replace(b'{"v":1', b'{"v":2', 1), "format 2.*upgrade"),
+        (lambda stored: stored[:-500], "damaged"),
+        (lambda stored: b"hello", "damaged"),
+        (lambda stored: stored.replace(b'"outcomes"', b'"others"', 1), "counts others, not outcomes"),
+    ],
+)
+def test_an_unusable_checkpoint_is_refused_with_the_way_on(state, spoil, cause):
+    with pytest.raises(ClusterError, match=f"{cause}.*kafka.topics.sidecar"):
+        started(spoil(state.checkpoint()))
+
+
+def test_a_full_checkpoint_fits_the_default_record_size():
+    rng, tally = np.random.default_rng(0), Tally()
+    for array in tally.arrays().values():
+        array[...] = rng.poisson(20 if array.dtype == np.uint8 else 100_000, array.shape)
+    tally.arms.labels = [rng.bytes(40).hex() for _ in range(MAX_ARMS)]
+    assert len(checkpoint.dump(tally, checkpoint.Progress("outcomes"))) < 1_000_000
+
+
+def test_new_shares_start_the_sample_ratio_test_again(state):
+    changed = started(state.checkpoint(), holdout=0.5)
+    assert alarms(changed.report(NOW)) == []
+    changed.take(encoded(outcomes(4000, seed=1)), {0: 8000}, NOW)
+    assert alarms(changed.report(NOW)) == ["sample_ratio"]
+
+
+def test_silence_is_judged_by_the_usual_pace(state):
+    assert alarms(state.report(NOW + 100_000)) == []
+    assert alarms(state.report(NOW + 200_000)) == ["outcomes_stopped"]
+    quiet = started()
+    quiet.take(encoded(outcomes(100, step_ms=60_000)), {0: 100}, NOW)
+    assert alarms(quiet.report(NOW + 600_000)) == []
+
+
+def test_a_first_start_on_an_old_topic_is_no_gap():
+    state = started()
+    state.align({0: (500, 900)}, NOW, refused=False)
+    assert (state.progress.offsets, alarms(state.report(NOW))) == ({0: 500}, [])
+
+
+def test_offsets_go_back_only_when_the_broker_has_refused_them(state):
+    state.align({0: (0, 10)}, NOW, refused=False)
+    assert state.progress.offsets == {0: 4000}
+    state.align({0: (0, 10)}, NOW, refused=True)
+    assert (state.progress.offsets, alarms(state.report(NOW))) == ({0: 10}, ["outcomes_missed"])
+
+
+def test_a_deleted_checkpoint_is_an_alarm():
+    state = State(parse_settings({}))
+    state.restore(None, True, NOW)
+    assert alarms(state.report(NOW)) == ["outcomes_missed"]
+
+
+def samples(state):
+    text = generate_latest(ReportMetrics(state.report(NOW))).decode()
+    families = text_string_to_metric_families(text)
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def test_metrics_carry_the_report_and_omit_what_is_unknown(state):
+    learn = state.report(NOW)["buckets"]["learn"]
+    assert samples(state)["banditstream_sidecar_impressions_total", "learn"] == learn["impressions"]
+    assert samples(state)["banditstream_sidecar_relative_ctr_low", "learn", "all"] == learn["low"]
+    assert not any("relative_ctr" in name for name, *_ in samples(started()))
+
+
+def test_the_example_alert_rules_cover_every_alarm_and_use_real_metrics(state):
+    root = Path(__file__).parents[2]
+    rules = (root / "docker" / "alerts.yml").read_text()
+    state.lag = 0
+    assert set(re.findall(r"banditstream_sidecar_\w+", rules)) <= {name for name, *_ in samples(state)}
+    assert set(re.findall(r'name="(\w+)"', rules)) == set(ALARMS)

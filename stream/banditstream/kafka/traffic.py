@@ -41,7 +41,7 @@ def run_readers(
     readers.events.id_prefix = f"{secrets.token_hex(4)}-"  # no run repeats another's ids
     link, counts = _Link(kafka), readers.counts
     try:
-        link.replace_pool(readers.pool_changes(_now_ms()))
+        link.send_pool(readers)
         allowance, stepped = 0.0, time.monotonic()
         answered, warned = stepped, False
         while not stop.is_set() and not (counts.impressions >= events and readers.finished):
@@ -97,12 +97,13 @@ class _Link:
             kafka, {"enable.partition.eof": True, "auto.offset.reset": "earliest"}
         )
 
-    def replace_pool(self, arrivals: list[Record]) -> None:
-        """Publish these arms, retire those of earlier runs, and start to follow new decisions."""
+    def send_pool(self, readers: Readers) -> None:
+        """Publish the readers' arms, retire those of earlier runs, and start to follow new decisions."""
         roles: tuple[Role, ...] = ("arms", "impressions", "clicks", "decisions")
         partitions = {role: partitions_of(self._consumer, self._kafka, role) for role in roles}
         simulated = dict(self._arms(partitions["arms"]))
-        ours = {key.decode() for key, _ in arrivals}
+        arrivals = readers.pool_changes(_now_ms())
+        ours = set(readers.arm_ids)
         if others := sum(mark is False for mark in simulated.values()):
             structlog.get_logger().warning(
                 "the pool has arms that simulated readers never click", arms=others

@@ -55,6 +55,11 @@ class Readers:
         """Every visit so far has had its decision, and every click is out."""
         return self.counts.decisions >= self.counts.impressions and not self._waiting
 
+    @property
+    def arm_ids(self) -> list[str]:
+        """The pool, as of the last `pool_changes`."""
+        return self._source.arm_ids(np.array(self._pool))
+
     def pool_changes(self, now_ms: int) -> list[Record]:
         """The arm records to publish before the next visit."""
         before, self._pool = self._pool, self._source.pool_at(self.counts.impressions)

@@ -1,0 +1,71 @@
+"""One side of a benchmark on real Kafka: its own topics, its processes and its load."""
+
+import math
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+
+from banditstream.kafka.load import loading
+from banditstream.simulate import Site
+from banditstream.simulate.fitting import site_events
+from tests.broker import CACHE
+from tests.deployment import Deployment
+
+ROOT = Path(__file__).parents[1]
+JOIN = {"window_s": 0.5, "grace_s": 0.0, "max_decision_delay_s": math.inf}
+
+
+def cpu_s(process):
+    times = psutil.Process(process.pid).cpu_times()
+    return times.user + times.system
+
+
+def quix_python():
+    """Quix Streams pins an older confluent-kafka, so it gets an environment of its own."""
+    home = CACHE / "quix"
+    if not (home / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
+        packages = ["quixstreams", "vowpal-wabbit-next", "orjson"]
+        subprocess.run([home / "bin" / "python", "-m", "pip", "install", "-q", *packages], check=True)
+        (home / "ready").touch()
+    return home / "bin" / "python"
+
+
+class Side(ExitStack):
+    """`peer` names a function of `stream_peers`; without one, real workers run. `sections` are settings."""
+
+    def __init__(self, address, peer=None, *, workers=1, partitions=12, arms=20, slots=1, **sections):
+        super().__init__()
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        self.deployment = self.enter_context(
+            Deployment(address, folder, partitions, **{"join": JOIN, **sections})
+        )
+        settings = self.deployment.settings
+        self.events = site_events(settings, Site(live=arms, slots=slots, lifetime=math.inf), seed=1)
+        self.load = self.enter_context(loading(settings.kafka, self.events, self._check))
+        if peer:
+            python = sys.executable if peer == "bare" else quix_python()
+            command = [python, "-W", "ignore", "-m", "benchmarks.stream_peers", peer, address]
+            self.processes = [subprocess.Popen([*command, settings.kafka.topic_prefix], cwd=ROOT)]
+            self.callback(self.processes[0].wait)
+            self.callback(self.processes[0].kill)
+        else:
+            self.processes = [self.deployment.start("worker") for _ in range(workers)]
+            for process in self.processes:
+                process.wait_for("worker ready", timeout_s=600)
+
+    def cost_us(self, events):
+        """CPU µs an event, over all threads and processes, from a backlog's release to its last commit."""
+        self.load.stage(events)
+        before = sum(map(cpu_s, self.processes))
+        self.load.release()
+        self.load.wait(outcomes=True)
+        return (sum(map(cpu_s, self.processes)) - before) / events * 1e6
+
+    def _check(self):
+        for process in self.processes:
+            assert process.poll() is None, getattr(process, "log", "a peer has died")

@@ -18,7 +18,7 @@ from banditstream.model import BUCKETS, DEPLOY
 
 FORMAT = 1
 TS, DECIDED, SEQ, MODEL, POOL, POOL_SIZE, BUCKET, FLAGS = range(8)
-STALE, NOT_SHOWN, LOST = 1, 2, 4  # bits of FLAGS
+STALE, NOT_SHOWN, LOST, UNRECORDED = 1, 2, 4, 8  # bits of FLAGS
 
 
 class Decision(msgspec.Struct, gc=False):
@@ -146,7 +146,7 @@ class Codec:
         self._arms, self._encoder = arms, encoder
         self._buckets = text.json_column(BUCKETS)
         self._stale = text.from_rows([b"", b',"stale":true'])
-        reasons = [b"", b"stale", b"not_shown", b"stale", *[b"lost"] * 4]  # by FLAGS
+        reasons = [b"", b"stale", b"not_shown", b"stale", *[b"lost"] * 4, *[b"unrecorded"] * 8]  # by FLAGS
         self._excluded = text.from_rows([reason and b',"excluded":"%s"' % reason for reason in reasons])
 
     def decisions(self, table: Decisions) -> list[bytes]:
@@ -185,7 +185,8 @@ class Codec:
         columns.append((closing, table.notes))
         if (numbers[FLAGS] & STALE).any():
             columns.append((b"", self._stale.take(numbers[FLAGS] & STALE)))
-        return [*columns, (b",", _audit(numbers)), (b',"seq":', text.number_column(numbers[SEQ]))]
+        columns += [(b",", _audit(numbers)), (b',"decided":', text.number_column(numbers[DECIDED]))]
+        return [*columns, (b',"seq":', text.number_column(numbers[SEQ]))]
 
     def table(self, records: Sequence[Decision]) -> Decisions:
         """The table that these records were written from. Raises `InputError` if they do not fit."""
@@ -223,9 +224,9 @@ class Codec:
 
 def _audit(numbers: Ints) -> Text:
     """The fields that a whole batch of decisions shares, written once for each run of equal rows."""
-    shared = numbers[[POOL, POOL_SIZE, MODEL, DECIDED]]
+    shared = numbers[[POOL, POOL_SIZE, MODEL]]
     first = np.ones(shared.shape[1], np.bool_)
     first[1:] = (shared[:, 1:] != shared[:, :-1]).any(axis=0)
-    template = b'"pool":%%d,"pool_size":%%d,"model":%%d,"decided":%%d,"v":%d' % FORMAT
+    template = b'"v":%d,"pool":%%d,"pool_size":%%d,"model":%%d' % FORMAT
     runs = text.from_rows([template % tuple(run) for run in shared[:, first].T.tolist()])
     return runs.take(first.cumsum() - 1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from banditstream.arrays import Ints
-from banditstream.engine.decisions import FLAGS, NOT_SHOWN, TS, Decisions
+from banditstream.engine.decisions import FLAGS, NOT_SHOWN, TS, UNRECORDED, Decisions
 from banditstream.engine.events import Click
 from banditstream.engine.index import Index
 from banditstream.engine.pool import Arms
@@ -93,6 +93,8 @@ class Join:
 
     def _credit(self, waiting: Waiting, table: Decisions, row: int) -> str:
         click = waiting.click
+        if table.numbers.item(row, FLAGS) & UNRECORDED:  # a replay that does not know what was shown
+            return "unrecorded"
         if waiting.ts > table.numbers.item(row, TS) + self._window_ms:
             return "late"
         if click.shown is False:

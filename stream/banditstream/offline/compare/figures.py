@@ -133,6 +133,8 @@ def _memberships(comparison: Comparison) -> Figure:
     figure = Figure(figsize=(9.6, 2.6), layout="constrained")
     axes, count = figure.subplots(), len(comparison.memberships)
     shares = np.full(count, 100 / count)
-    axes.hist(comparison.memberships.clip(0, 1), 20, (0, 1), weights=shares, color="#0072B2", rwidth=0.9)
+    axes.hist(
+        comparison.memberships.clip(0, 1), bins=20, range=(0, 1), weights=shares, color="#0072B2", rwidth=0.9
+    )
     axes.set(xlabel="Largest membership", ylabel="Visits, %")
     return figure

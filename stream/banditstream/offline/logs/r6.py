@@ -7,6 +7,7 @@ import numpy as np
 
 from banditstream.arrays import Ints
 from banditstream.errors import InputError
+from banditstream.model.statistics import unusable
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.files import open_bytes, whole_lines
 from banditstream.offline.logs.log import Log, LogOptions
@@ -64,7 +65,7 @@ class R6Log(Log):
 
     def _batch(self, out: Columns, rows: int, pool_count: int, path: Path) -> Batch:
         starts = out.pool_starts[: pool_count + 1].copy()
-        pools = Pools(starts, self._take_in_articles(out, starts[-1]))
+        pools = Pools(starts, self._take_in_articles(out, starts, path))
         sizes = pools.sizes()[out.pool_of[:rows]]
         return Batch(
             contexts=out.contexts[:rows],
@@ -82,12 +83,17 @@ class R6Log(Log):
             source=str(path),
         )
 
-    def _take_in_articles(self, out: Columns, count: int) -> Ints:
+    def _take_in_articles(self, out: Columns, starts: Ints, path: Path) -> Ints:
         """The arm numbers of the parsed pools' entries. An article keeps the features it first had."""
+        count = starts[-1]
         articles, first, place = np.unique(out.articles[:count], return_index=True, return_inverse=True)
         numbers = np.array([self._number(f"{self._prefix}{article}") for article in articles], np.int64)
         new = first[numbers >= len(self._features)]
         if len(new):
+            for bad, cause in sorted(unusable(out.features[new]).items())[:1]:
+                pool = np.searchsorted(starts, new[bad], "right") - 1
+                line = out.lines[np.argmax(out.pool_of == pool)]
+                raise InputError(f"{path}, line {line}: arm '{out.articles[new[bad]]}': features{cause}")
             self._features = np.concatenate([self._features, out.features[new]])
         self._odd_articles.update(np.unique(out.articles[:count][out.odd[:count] > 0]).tolist())
         self._oddities[_ODD] = len(self._odd_articles)

@@ -168,8 +168,10 @@ def parse(data: Bytes, at: int, line: int, out: Columns) -> tuple[int, int, int,
         if not ((click == 0 or click == 1) and _ends_word(data[at])):
             return rows, pools, word, line, _CLICK
         word = _skip(data, at)
-        at = word
-        for letter in (124, 117, 115, 101, 114):  # |user
+        if data[word] != _BAR:
+            return rows, pools, word, line, _USER
+        at = _skip(data, word + 1)
+        for letter in (117, 115, 101, 114):  # user
             if data[at] | 32 != letter:
                 return rows, pools, word, line, _USER
             at += 1

@@ -1,6 +1,7 @@
 """A CSV or Parquet file as a stream of data frames, and its cells as ids and numbers."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,9 @@ class TableFile:
             raise InputError(f"{path} is a folder; name the CSV or Parquet files in it")
         self.path = path
         with open_bytes(path) as file:
-            self._is_parquet = file.read(4) == b"PAR1"
+            head = file.read(1 << 16)
+        self._is_parquet = head.startswith(b"PAR1")
+        self._line_end = "\r" if b"\r" in head[:-1] and b"\n" not in head else "\n"
         self.unit = "row" if self._is_parquet else "line"
         if self._is_parquet:
             try:
@@ -34,6 +37,9 @@ class TableFile:
                 raise self._unreadable(error) from None
         else:
             self.layout = _headerless(path, header) if header else tables.read_layout(path, expected)
+        # Polars takes the width from the first row that it reads, which must not be blank.
+        below = head.splitlines()[self.layout.header_line :] if not self._is_parquet else []
+        self._skipped = self.layout.header_line + len(list(takewhile(lambda line: not line.strip(), below)))
         self._widths_checked = self._is_parquet
 
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
@@ -101,11 +107,12 @@ class TableFile:
                 glob=False,
                 has_header=False,
                 separator=self.layout.separator,
-                skip_lines=self.layout.header_line,
+                eol_char=self._line_end,
+                skip_lines=self._skipped,
                 schema={f"column_{at + 1}": pl.String for at in range(len(self.layout.columns))},
                 raise_if_empty=False,
             )
-        return rows.with_row_index(LINE, self.layout.header_line + 1)
+        return rows.with_row_index(LINE, self._skipped + 1)
 
     def _without_blank_rows(self, frame: pl.DataFrame) -> pl.DataFrame:
         last = max(at for at, name in enumerate(self.layout.columns) if name) + 1

@@ -1,0 +1,102 @@
+import importlib
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from scipy import sparse, special
+
+from banditstream.cli import main
+from banditstream.errors import InputError
+from banditstream.features.conjoint import load_conjoint
+from banditstream.features.conjoint_bilinear import fit_bilinear, with_constant
+from banditstream.features.encoders import encoders
+from banditstream.offline.logs import open_log
+from banditstream.settings import parse_settings
+from tests import needs
+
+needs.module("sklearn", "offline")
+planted = importlib.import_module("benchmarks.paper_features")
+
+
+def test_the_bilinear_model_recovers_its_own_click_rates():
+    rng = np.random.default_rng(0)
+    users, articles, weights = rng.random((40_000, 3)), rng.random((12, 2)), rng.normal(size=(4, 3))
+    shown = rng.integers(12, size=len(users))
+
+    def rates(weights):
+        return special.expit((with_constant(users) @ weights * with_constant(articles)[shown]).sum(axis=1))
+
+    fitted = fit_bilinear(
+        sparse.csr_array(users), articles, shown, 1.0 * (rng.random(len(users)) < rates(weights))
+    )
+    assert np.abs(rates(fitted) - rates(weights)).mean() < 0.1 * rates(weights).std()
+
+
+def test_learned_features_recover_planted_clusters_and_beat_a_context_free_bandit():
+    site = planted.Site.plant(0, articles=40)
+    site.click_rates *= 4  # so that a short log will do
+    figures = planted.measure(site, 50_000, 60_000)
+    assert figures["user features kept"] < 1000
+    assert figures["user clusters (adjusted Rand index)"] > 0.7
+    assert figures["article clusters (adjusted Rand index)"] > 0.9
+    assert figures["linucb-hybrid"] > 1.15 * figures["ucb"]
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    folder, site = (
+        tmp_path_factory.mktemp("raw"),
+        planted.Site.plant(0, user_dim=30, article_dim=12, articles=15),
+    )
+    users, _, shown, clicks = site.visits(3000)
+    for name, first, rows in (
+        ("log", "arm,reward", (shown, clicks, users.toarray())),
+        ("arms", "arm", (range(15), site.articles)),
+    ):
+        header = ",".join([first, *(f"f{at}" for at in range(rows[-1].shape[1]))])
+        np.savetxt(folder / f"{name}.csv", np.column_stack(rows), "%d", ",", header=header, comments="")
+    log = [str(folder / "log.csv"), "--uniform", "--arms-table", str(folder / "arms.csv")]
+    result = CliRunner().invoke(main, ["features", "fit", *log, "--out", str(folder / "features"), "--json"])
+    assert json.loads(result.stdout)["users"]["raw_dim"] == 30
+    return folder / "features", log, users.toarray(), site.articles[shown]
+
+
+def test_apply_writes_the_vectors_that_a_worker_makes(fitted, tmp_path):
+    file, log, users, articles = fitted
+    command = ["features", "apply", str(file), *log, "--out", str(tmp_path)]
+    assert "3,000 rows" in CliRunner().invoke(main, command).stdout
+    [batch] = open_log(tmp_path)
+    context, arm = encoders(parse_settings({"features": {"file": str(file)}}))
+    np.testing.assert_allclose(batch.contexts, context.encode(users.tolist())[0])
+    np.testing.assert_allclose(batch.arm_features[batch.arms], arm.encode(articles.tolist())[0])
+    np.testing.assert_allclose(batch.contexts[:, 1:].sum(axis=1), batch.contexts[:, 0])
+    assert set(batch.pool_sizes) == {15}
+    assert "already holds a log" in CliRunner().invoke(main, command).stderr
+
+
+def test_the_file_loads_without_scikit_learn_and_takes_a_user_with_no_features(fitted):
+    code = f"""
+import sys
+from banditstream.features.conjoint import load_conjoint
+assert abs(load_conjoint({str(fitted[0])!r}).users.transform([[0] * 30]).sum() - 2) < 1e-9
+assert "sklearn" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"conjoint_version": 2}, "format version 2; upgrade"),
+        ({"users_centres": np.zeros((5, 1))}, "do not fit together"),
+        ({"users_kept": np.array([{}], object)}, "allow_pickle"),
+    ],
+)
+def test_a_newer_damaged_or_pickled_file_is_refused(fitted, tmp_path, change, cause):
+    with np.load(fitted[0]) as arrays:
+        np.savez(tmp_path / "other.npz", **dict(arrays) | change)
+    with pytest.raises(InputError, match=cause):
+        load_conjoint(tmp_path / "other.npz")

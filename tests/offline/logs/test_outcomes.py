@@ -1,0 +1,132 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from banditstream.engine.pool import pool_version
+from banditstream.errors import InputError
+from banditstream.offline.logs import LogOptions, open_log
+from banditstream.settings import parse_settings
+
+T0 = 1_700_000_000_000
+
+
+def outcome(arm="a", **fields):
+    return {
+        "id": "e",
+        "ts": T0,
+        "arms": [arm],
+        "propensities": [0.5],
+        "rewards": [0],
+        "context": [1, 2],
+    } | fields
+
+
+def write(path, records):
+    text = "".join(json.dumps(record) + "\n" for record in records).encode()
+    path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
+    return path
+
+
+def read(folder, records, **options):
+    log = open_log(write(folder / "outcomes.jsonl", records), options=LogOptions(**options))
+    [batch] = log
+    return log, batch
+
+
+def pools(batch):
+    return ["".join(batch.arm_ids[arm] for arm in batch.pools.members(pool)) for pool in batch.pool_of]
+
+
+def test_each_slot_is_a_row_and_excluded_outcomes_are_not(tmp_path):
+    slate = outcome(
+        arms=["b", 7], propensities=[0.5, 0.25], rewards=[0, 1], user="u", candidates=["7", "b", "c"]
+    )
+    log, batch = read(tmp_path, [outcome(excluded="stale"), slate, outcome(context=[3, 4], candidates=["a"])])
+    assert [batch.arm_ids[arm] for arm in batch.arms] == ["b", "7", "a"]
+    assert (batch.slots.tolist(), batch.lines.tolist()) == ([0, 1, 0], [2, 2, 3])
+    assert (batch.rewards.tolist(), batch.propensities.tolist()) == ([0, 1, 0], [0.5, 0.25, 0.5])
+    assert batch.contexts.tolist() == [[1, 2], [1, 2], [3, 4]]
+    assert batch.users[0] == batch.users[1] != batch.users[2]
+    assert pools(batch) == ["7bc", "7bc", "a"]
+    assert log.notes == ["outcomes left out as stale or not shown: 1"]
+
+
+def test_a_recording_rebuilds_each_pool_from_its_arms(tmp_path):
+    arms = [{"id": arm, "ts": T0, "features": [at]} for at, arm in enumerate("abc")]
+    arms += [
+        {"id": "a", "ts": T0 + 5, "retired": True},
+        {"id": "d", "ts": T0 + 6, "features": [9], "expires": T0 + 8},
+    ]
+    arms += [{"id": "b", "ts": T0 + 7, "features": [5]}]
+    write(tmp_path / "arms.jsonl.gz", arms)
+    numbered = [outcome("b", pool=pool_version(pool), pool_size=len(pool)) for pool in ("abc", "bcd")]
+    write(tmp_path / "outcomes.jsonl.gz", numbered + [outcome("b", ts=T0 + late) for late in (1, 7, 9)])
+    [batch] = open_log(tmp_path)
+    assert pools(batch) == ["abc", "bcd", "abc", "bcd", "bc"]
+    assert dict(zip(batch.arm_ids, batch.arm_features[:, 0], strict=True)) == {"a": 0, "b": 1, "c": 2, "d": 9}
+
+
+def test_without_arms_a_pool_is_what_was_seen_under_its_number_at_its_true_size(tmp_path):
+    records = [
+        outcome("a", pool=1, pool_size=5),
+        outcome("c", pool=2, pool_size=1),
+        outcome("b", pool=1, pool_size=5),
+    ]
+    log, batch = read(tmp_path, records)
+    assert (pools(batch), batch.pool_sizes.tolist()) == (["ab", "c", "ab"], [5, 1, 5])
+    assert "only partly known" in log.notes[0]
+
+
+def test_minimal_outcomes_need_no_context_pool_or_time(tmp_path):
+    _, batch = read(tmp_path, [{"arms": [arm], "propensities": [0.5], "rewards": [1]} for arm in "ab"])
+    assert (pools(batch), batch.contexts.tolist(), batch.times) == (["ab", "ab"], [[1], [1]], None)
+    assert batch.users[0] != batch.users[1]
+
+
+def test_shadow_traffic_without_propensities_is_refused_unless_declared(tmp_path):
+    records = [outcome(), outcome("b", bucket="shadow", propensities=None, would_choose=["a"])]
+    with pytest.raises(InputError, match="line 2: the propensity is missing"):
+        read(tmp_path, records)
+    assert read(tmp_path, records, uniform=True)[1].propensities.tolist() == [0.5, 0.5]
+    _, batch = read(tmp_path, records, allow_missing_propensities=True)
+    assert np.isnan(batch.propensities[1])
+    assert batch.would_choose.tolist() == [-1, batch.arm_ids.index("a")]
+
+
+def test_objects_go_through_the_stated_schema_or_a_proposed_one(tmp_path):
+    records = [outcome(context={"city": city, "paid": True}) for city in ("Oslo", "Lima")]
+    log, batch = read(tmp_path, records)
+    assert log.schema == {"city": ["Lima", "Oslo"], "paid": "boolean"}
+    assert batch.contexts.tolist() == [[1, 0, 1, 1], [1, 1, 0, 1]]
+    log, batch = read(
+        tmp_path, records, settings=parse_settings({"features": {"context": {"city": ["Oslo"]}}})
+    )
+    assert (log.schema, batch.contexts.tolist()) == (None, [[1, 1], [1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (outcome(propensities=[0]), "the propensity is 0"),
+        (outcome(propensities=[1.5]), "the propensity is 1.5"),
+        (outcome(propensities=[None]), "the propensity is missing"),
+        (outcome(rewards=[0, 1]), "arms, propensities and rewards differ in length"),
+        (outcome(context=[1]), "context has 1 numbers"),
+        (outcome(ts="noon"), "the time noon"),
+        (outcome(v=2), "this outcome has format version 2"),
+        ({"arms": ["a"]}, "Object missing required field `rewards`"),
+        ("text", "Expected `object`"),
+    ],
+)
+def test_a_bad_outcome_is_reported_with_file_line_and_cause(tmp_path, bad, cause):
+    with pytest.raises(InputError, match=f"outcomes.jsonl, line 2: {cause}"):
+        read(tmp_path, [outcome(), bad])
+
+
+def test_windows_line_ends_and_blank_lines_read_the_same(tmp_path):
+    line = json.dumps(outcome(rewards=[1]))
+    (tmp_path / "log").write_bytes(f"\ufeff{line}\r\n\r\n{line}\r\n".encode())
+    [batch] = open_log(tmp_path / "log")
+    assert (batch.lines.tolist(), batch.rewards.tolist()) == ([1, 3], [1, 1])

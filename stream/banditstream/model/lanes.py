@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import extending, types
 from numba.core import cgutils
 
@@ -53,7 +53,8 @@ def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
     return define
 
 
-def _typer(signature: Any) -> Callable[..., Any]:
+def _typer(signature: Any) -> Any:
+    """numba reads the number of arguments from the function that types a call."""
     return [
         lambda a: signature,
         lambda a, b: signature,

@@ -14,7 +14,11 @@ _RETIRED_KEPT = 16  # or as many as are live: these can still take late rewards,
 
 
 class Ledger:
-    """One row an arm, in the roster's order. Memory follows the live pool."""
+    """One row an arm, in the roster's order, and then spare rows. Memory follows the live pool.
+
+    Adding and retiring take constant time, because the live arms are moved to the front only by
+    `tidy`. That changes positions, and so do `add`, `retire`, `merge` and `totals`, which may call it.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -22,43 +26,49 @@ class Ledger:
         self.features = np.empty((0, spec.arm_dim))
         self.rows = np.empty((0, row_width(spec.context_dim)))
         self.archive = np.empty(0)
+        self.is_tidy = True
+        self._retired: dict[int, None] = {}  # positions, oldest first
+        self._unfoldable = 0  # old retired arms that still had open windows at the last fold
+
+    def tidy(self) -> None:
+        if not self.is_tidy:
+            live = [position for position in range(len(self.roster.ids)) if position not in self._retired]
+            self._keep([*live, *self._retired])
 
     def totals(self) -> Totals:
         """A view, not a copy."""
-        roster, count = self.roster, len(self.rows)
-        slots = np.zeros(count, np.int64)
-        return Totals(
-            roster.names, self.features, roster.live, self.rows, np.arange(count), slots, self.archive
-        )
+        self.tidy()
+        names, live = self.roster.names, self.roster.live
+        return Totals.by_arm(names, self.features[: len(names)], live, self.rows[: len(names)], self.archive)
 
     def restore(self, ids: list[Arm], totals: Totals) -> None:
         """Start again from these totals, merging each arm's slots."""
-        self.roster = Roster(ids, totals.live)
-        self.features, self.archive = totals.features.copy(), totals.archive.copy()
-        self.rows = Posterior(self.spec, totals).rows
+        self._replace(Roster(ids, totals.live), totals.features.copy(), Posterior(self.spec, totals).rows)
+        self.archive = totals.archive.copy()
 
     def add(self, arm: Arm, features: Floats) -> None:
-        position = self.roster.get(arm)
-        if position is not None and position < self.roster.live:
-            self.features[position] = features
-            return
-        if position is not None:
-            self._fold([position])
-        ids, live = self.roster.ids, self.roster.live
-        self.roster = Roster([*ids[:live], arm, *ids[live:]], live + 1)
-        self.features = np.concatenate([self.features[:live], [features], self.features[live:]])
-        self.rows = np.concatenate([self.rows[:live], np.zeros((1, self.rows.shape[1])), self.rows[live:]])
+        if self.roster.get(arm) in self._retired:
+            self.tidy()
+            self._fold([self.roster.position(arm)])
+        if self.roster.get(arm) is None:
+            if len(self.roster.ids) == len(self.rows):
+                more = len(self.rows) // 2 + 1
+                self.rows = np.concatenate([self.rows, np.zeros((more, self.rows.shape[1]))])
+                self.features = np.concatenate([self.features, np.zeros((more, self.spec.arm_dim))])
+            self.roster.append(arm)
+            self.is_tidy = not self._retired
+        self.features[self.roster.position(arm)] = features
 
     def retire(self, arm: Arm) -> None:
-        position, count = self.roster.position(arm), len(self.rows)
-        if position >= self.roster.live:
-            return
-        live = self.roster.live - 1
-        self._keep([*range(position), *range(position + 1, count), position], live)
+        self._retired[self.roster.position(arm)] = None
+        count, self.is_tidy = len(self.roster.ids), False
+        self.roster.live = live = count - len(self._retired)
         kept = max(_RETIRED_KEPT, live)
-        if count - live >= 2 * kept:
-            settled = live + np.flatnonzero(self.rows[live : count - kept, OPEN] == 0)
-            self._fold(settled.tolist())
+        if len(self._retired) >= 2 * (kept + self._unfoldable):
+            self.tidy()
+            settled = self.rows[live : count - kept, OPEN] == 0
+            self._unfoldable = int((~settled).sum())
+            self._fold((live + np.flatnonzero(settled)).tolist())
 
     def check_merge(self, other: "Ledger") -> None:
         for position, name in enumerate(other.roster.names):
@@ -67,29 +77,27 @@ class Ledger:
                 raise InputError(f"arm {name!r} has different features in the two models")
 
     def merge(self, other: "Ledger", factor: float) -> None:
-        """Add the other's statistics, with its outcomes scaled by `factor`. An arm live in either is live."""
-        mine, theirs = self.roster, other.roster
+        """Add the other's statistics, its outcomes scaled by `factor`. An arm live in either is live."""
+        mine, theirs = self.totals(), other.totals()
         ids: dict[str, Arm] = {}
-        for arm in [*mine.ids[: mine.live], *theirs.ids[: theirs.live]]:
+        for arm in [*self.roster.ids[: mine.live], *other.roster.ids[: theirs.live]]:
             ids.setdefault(str(arm), arm)
         live = len(ids)
-        for arm in [*mine.ids, *theirs.ids]:
+        for arm in [*self.roster.ids, *other.roster.ids]:
             ids.setdefault(str(arm), arm)
         roster = Roster(list(ids.values()), live)
         features, rows = np.empty((len(ids), self.spec.arm_dim)), np.zeros((len(ids), self.rows.shape[1]))
-        incoming = other.rows.copy()
-        decay(incoming, np.full(len(incoming), factor))
-        for source, source_rows in ((self, self.rows), (other, incoming)):
-            positions = roster.positions(source.roster.names)
+        theirs = theirs._replace(rows=theirs.rows.copy())
+        decay(theirs.rows, np.full(len(theirs.rows), factor))
+        for source in (mine, theirs):
+            positions = roster.positions(source.arms)
             features[positions] = source.features
-            add_rows(rows, positions, source_rows)
-        if len(other.archive):
-            archive = Archive(
-                self.spec, self.archive, len(Archive(self.spec, other.archive).slot_rewards)
-            ).flat
-            archive[: len(other.archive)] += factor * other.archive
-            self.archive = archive
-        self.roster, self.features, self.rows = roster, features, rows
+            add_rows(rows, positions, source.rows)
+        if len(theirs.archive):
+            slots = len(Archive(self.spec, theirs.archive).slot_rewards)
+            self.archive = Archive(self.spec, mine.archive, slots).flat
+            self.archive[: len(theirs.archive)] += factor * theirs.archive
+        self._replace(roster, features, rows)
 
     def decay(self, factor: float) -> None:
         decay(self.rows, np.full(len(self.rows), factor))
@@ -98,9 +106,13 @@ class Ledger:
     def _fold(self, positions: list[int]) -> None:
         if positions:
             self.archive = Posterior(self.spec, self.totals()).fold(np.array(positions))
-            self._keep(sorted(set(range(len(self.rows))).difference(positions)), self.roster.live)
+            self._keep(sorted(set(range(len(self.roster.ids))).difference(positions)))
 
-    def _keep(self, order: list[int], live: int) -> None:
-        self.roster = Roster([self.roster.ids[position] for position in order], live)
+    def _keep(self, order: list[int]) -> None:
+        roster = Roster([self.roster.ids[position] for position in order], self.roster.live)
         index = np.array(order, np.int64)
-        self.features, self.rows = self.features[index], self.rows[index]
+        self._replace(roster, self.features[index], self.rows[index])
+
+    def _replace(self, roster: Roster, features: Floats, rows: Floats) -> None:
+        self.roster, self.features, self.rows, self.is_tidy = roster, features, rows, True
+        self._retired = dict.fromkeys(range(roster.live, len(roster.ids)))

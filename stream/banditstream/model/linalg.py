@@ -22,7 +22,8 @@ def invert(matrices: Floats) -> Floats:
         inverses = np.linalg.inv(unit)
         diagonals = np.einsum("...ii->...i", inverses)
         if diagonals.min(initial=1.0) > 0.5 and diagonals.max(initial=1.0) < _SINGULAR:
-            return np.asarray(inverses * scales)
+            # The kernels read one triangle, and x'Cx survives only if both are averaged into it.
+            return np.asarray((inverses + inverses.swapaxes(-1, -2)) * (0.5 * scales))
     except np.linalg.LinAlgError:
         pass
     values, vectors = np.linalg.eigh(unit)

@@ -18,7 +18,7 @@ from banditstream.model.kernels import ALPHA, DRAWS, ROOM, SEED, Replayed, choos
 from banditstream.model.lanes import WIDTH
 from banditstream.model.ledger import Ledger
 from banditstream.model.posterior import Posterior
-from banditstream.model.roster import Arm, as_arm
+from banditstream.model.roster import Arm, Roster, as_arm
 from banditstream.model.spec import ModelSpec, Totals
 from banditstream.model.storage import read_model, write_model
 
@@ -66,7 +66,8 @@ class LinUCB:
     @property
     def arms(self) -> list[Arm]:
         """The live arms, in the order they were added."""
-        return self._ledger.roster.ids[: self._ledger.roster.live]
+        roster = self._pool()
+        return roster.ids[: roster.live]
 
     @property
     def alpha(self) -> float:
@@ -94,7 +95,7 @@ class LinUCB:
 
     def choose(self, context: ArrayLike, candidates: Iterable[Arm] | None = None) -> Arm:
         """The arm with the highest bound, among the live `candidates` if given. Ties are broken at random."""
-        roster = self._ledger.roster
+        roster = self._ledger.roster if self._ledger.is_tidy else self._pool()
         listed = _NOBODY if candidates is None else np.array(roster.candidates(candidates))
         try:
             x = np.ascontiguousarray(context, _FLOAT)
@@ -108,7 +109,7 @@ class LinUCB:
 
     def choose_batch(self, contexts: ArrayLike, candidates: Sequence[Any] | None = None) -> NDArray[Any]:
         """An array of arm ids. `candidates` is one list of ids for all rows, or a list (or None) for each."""
-        x, roster = checks.matrix("contexts", contexts, self.spec.context_dim), self._ledger.roster
+        x, roster = checks.matrix("contexts", contexts, self.spec.context_dim), self._pool()
         if candidates is None:
             starts = listed = _NOBODY
         elif len(candidates) != 0 and not isinstance(candidates[0], str | int | np.integer):
@@ -200,10 +201,10 @@ class LinUCB:
         `pools[pool_starts[i]:pool_starts[i + 1]]`, without repeats; an empty one means every live
         arm. Without `random_ties`, a tie goes to the first in the pool.
         """
-        x, live = checks.matrix("contexts", contexts, self.spec.context_dim), self._ledger.roster.live
+        x, live = checks.matrix("contexts", contexts, self.spec.context_dim), self._pool().live
         values = checks.vector("rewards", rewards, len(x))
-        logged, pool_starts, pools = (np.require(a, np.int64, "CW") for a in (logged, pool_starts, pools))
-        log = kernels.Log(x.ravel(), logged, values, np.require(learnable, bool, "CW"), pool_starts, pools)
+        logged, pool_starts, pools = (np.array(a, np.int64) for a in (logged, pool_starts, pools))
+        log = kernels.Log(x.ravel(), logged, values, np.array(learnable, bool), pool_starts, pools)
         checks.replayable(log, live)
         picks, chances = np.empty((2, len(x)), np.int64), np.empty((4, len(x)))
         out, first = Replayed(picks[0], picks[1], chances[0], chances[1], chances[2], chances[3]), 0
@@ -236,7 +237,7 @@ class LinUCB:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a versioned file without pickle, atomically."""
-        extras = {"ids": self._ledger.roster.ids, "draws": self._state[DRAWS], "now_s": self._now_s}
+        extras = {"ids": self._pool().ids, "draws": self._state[DRAWS], "now_s": self._now_s}
         write_model(Path(path), self.spec, self._books().totals(), extras)
 
     @classmethod
@@ -285,6 +286,12 @@ class LinUCB:
             statistics.add_outcomes(self._ledger.rows, arms, x, rewards, np.ones(len(x)))
             self._lines = 0
         return self._ledger
+
+    def _pool(self) -> Roster:
+        """The roster, with the live arms first."""
+        if not self._ledger.is_tidy:
+            self._books().tidy()
+        return self._ledger.roster
 
     def _edit(self) -> Ledger:
         """The ledger, for a change that rank-one updates cannot follow."""

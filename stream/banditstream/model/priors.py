@@ -14,11 +14,15 @@ from banditstream.model.linalg import invert
 from banditstream.model.spec import ModelSpec
 from banditstream.model.statistics import COUNT, REWARD, SQUARES, columns, unpack
 
-EXPLORATION = 1.0  # alpha, in standard deviations of the reward
+# Chosen on the regret benchmark's problems that are not held out.
+EXPLORATION = 1.6  # alpha, in standard deviations of the reward
 _GUESS = 0.1  # before any evidence, arms differ by a variance of this times the mean reward squared
+_DOUBT = 0.05  # plus this times the noise, since a prior that starts too narrow confirms itself
 _GUESS_WEIGHT = 2.0  # and that counts as this many well-measured coefficients
 _SHARED = 4.0  # the prior variance that arm features explain, over the guess
 _COMMON = 100.0  # the prior variance of what all arms have in common, over the guess
+_CLEAR = 0.05  # arms whose variance passes this times the noise differ clearly
+_WIDEST = 100.0  # no prior variance passes this times the noise
 
 
 class Prior(NamedTuple):
@@ -70,9 +74,12 @@ class Scales:
     def prior(self, evidence: Floats) -> Prior:
         spec, d = self._spec, self._spec.context_dim
         if spec.ridge is None:
-            weight = _GUESS_WEIGHT
-            variances = (evidence[:, 0] + weight * self._guess) / (evidence[:, 1] + weight)
-            arm = (self.noise / variances)[:, None, None] * self._penalties
+            guess = self._guess + _DOUBT * self.noise
+            ratios = (evidence[:, 0] + _GUESS_WEIGHT * guess) / (evidence[:, 1] + _GUESS_WEIGHT) / self.noise
+            # Shrinking pays while noise dominates. Past that, the error is the model's own, which a wide
+            # prior guards against: it keeps exploring where a straight line has written an arm off.
+            ratios = np.minimum(ratios * (1 + (ratios.sum() / _CLEAR) ** 2), _WIDEST)
+            arm = self._penalties / ratios[:, None, None]
         else:
             arm = spec.ridge * np.eye(d)[None]
         if not spec.tunes_shared_prior:

@@ -53,13 +53,21 @@ def _words(ids: NDArray[Any]) -> NDArray[np.uint32]:
 
 
 class Roster:
-    """An unchanging list of arms: the `live` ones in pool order, then the retired ones."""
+    """Arms by position. In a tidy ledger the `live` ones come first, in pool order."""
 
     def __init__(self, ids: list[Arm], live: int) -> None:
         self.ids, self.live = ids, live
         self.names = list(map(str, ids))
         self.index: dict[Arm, int] = dict(zip(self.names, range(len(ids)), strict=True))
         self.index.update(zip(ids, range(len(ids)), strict=True))
+
+    def append(self, arm: Arm) -> None:
+        self.index[arm] = self.index[str(arm)] = len(self.ids)
+        self.ids.append(arm)
+        self.names.append(str(arm))
+        self.live += 1
+        for cached in ("array", "_table"):
+            vars(self).pop(cached, None)
 
     def get(self, arm: object) -> int | None:
         return self.index.get(str(as_arm(arm)))

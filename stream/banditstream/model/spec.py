@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import NamedTuple
 
+import numpy as np
+
 from banditstream.arrays import Floats, Hashes, Ints, Mask
 from banditstream.errors import SettingsError
 
@@ -81,6 +83,11 @@ class Totals(NamedTuple):
     row_arm: Ints
     row_slot: Ints
     archive: Floats  # what folded arms left behind; empty at first
+
+    @classmethod
+    def by_arm(cls, arms: list[str], features: Floats, live: int, rows: Floats, archive: Floats) -> "Totals":
+        """Totals with one row an arm, all in the first slot."""
+        return cls(arms, features, live, rows, np.arange(len(arms)), np.zeros(len(arms), np.int64), archive)
 
 
 class Requests(NamedTuple):

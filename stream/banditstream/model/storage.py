@@ -51,7 +51,5 @@ def read_model(path: Path) -> tuple[ModelSpec, Totals, dict[str, Any]]:
         raise
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError) as error:
         raise InputError(f"{path} is not a banditstream model file, or is damaged ({error})") from None
-    totals = Totals(
-        names, features, header["live"], rows, np.arange(count), np.zeros(count, np.int64), archive
-    )
+    totals = Totals.by_arm(names, features, header["live"], rows, archive)
     return spec, totals, header

@@ -1,0 +1,47 @@
+"""Vowpal Wabbit as a contextual bandit: the user crossed with each arm's features and its id."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import vowpal_wabbit_next as vw
+
+
+class Shown(NamedTuple):
+    examples: list[Any]  # the user, then the arms
+    position: int
+    probability: float
+
+
+def _numbers(values: Sequence[float]) -> str:
+    return " ".join([f"f{i}:{value:.6g}" for i, value in enumerate(values) if value])
+
+
+class Vowpal:
+    """Arms are parsed once, and a visit's examples are kept for learning, so each line is parsed once."""
+
+    def __init__(self, options: str = "", seed: int = 0) -> None:
+        self._workspace = vw.Workspace(["--cb_explore_adf", "-q", "ua", *options.split()])
+        self._parse = vw.TextFormatParser(self._workspace).parse_line
+        self._random = random.Random(seed).random
+        self._unlabelled = vw.CBLabel()
+
+    def arm(self, name: object, features: Sequence[float]) -> Any:
+        return self._parse(f"|a id{name} {_numbers(features)}")
+
+    def choose(self, context: Sequence[float], arms: list[Any]) -> Shown:
+        examples = [self._parse(f"shared |u {_numbers(context)}"), *arms]
+        draw = self._random()
+        for position, probability in self._workspace.predict_one(examples):
+            draw -= probability
+            if probability > 0:
+                shown = position, probability
+            if draw < 0:
+                break
+        return Shown(examples, *shown)
+
+    def learn(self, shown: Shown, reward: float) -> None:
+        arm = shown.examples[1 + shown.position]
+        arm.set_label(vw.CBLabel(label=(-reward, shown.probability)))
+        self._workspace.learn_one(shown.examples)
+        arm.set_label(self._unlabelled)

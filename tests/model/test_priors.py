@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from banditstream.model import LinUCB, ModelSpec
+from banditstream.simulate.world import Site
+from benchmarks.regret import ours, regret
+from benchmarks.regret_sites import Problem
+from tests.model.naive import totals_of
+
+
+def test_tuned_scores_do_not_depend_on_the_units_of_features_or_rewards():
+    rng = np.random.default_rng(0)
+    contexts, features = np.c_[np.ones(3000), rng.random((3000, 2))], rng.random((8, 2))
+    arms = rng.integers(7, size=3000)
+    rewards = rng.random(3000) < contexts[:, 1] * features[arms, 0]
+    plain = LinUCB.from_totals(ModelSpec(3, 2), totals_of(features, contexts, arms, rewards))
+    raw_contexts = contexts * [5, 1e6, 1e-4]
+    raw = LinUCB.from_totals(
+        ModelSpec(3, 2), totals_of(features * [300, 0.01], raw_contexts, arms, 50 * rewards)
+    )
+    (means, widths), (raw_means, raw_widths) = plain.score(contexts[:20]), raw.score(raw_contexts[:20])
+    np.testing.assert_allclose(raw_means, 50 * means, atol=1e-5)
+    np.testing.assert_allclose(raw.alpha * raw_widths, 50 * plain.alpha * widths, rtol=1e-5)
+
+
+def test_rank_one_updates_between_retunings_follow_the_solved_model():
+    rng = np.random.default_rng(0)
+    contexts, arms = np.c_[np.ones(4400), 100 * rng.random((4400, 2))], rng.integers(5, size=4400)
+    rewards = rng.random(4400) < 0.3
+    rewards[4000:] = arms[4000:] == 3
+    model = LinUCB.from_totals(
+        ModelSpec(3, 2), totals_of(rng.random((5, 2)), contexts[:4000], arms[:4000], rewards[:4000])
+    )
+    before = model.choose_batch(contexts)
+    model.learn_batch(contexts[4000:], arms[4000:], rewards[4000:])
+    solved = LinUCB.from_totals(model.spec, model.totals()).choose_batch(contexts)
+    assert np.mean(model.choose_batch(contexts) == solved) > 0.9 > np.mean(before == solved)
+
+
+@pytest.mark.parametrize(("ctr", "visits"), [(0.005, 200_000), (0.04, 60_000), (0.8, 20_000)])
+def test_defaults_beat_the_papers_values_at_any_ctr(ctr, visits):
+    problem = Problem("site", Site(ctr=ctr, live=5, lifetime=visits / 2), visits, visits // 50, visits // 100)
+    tuned, paper = (
+        regret([ours(problem, seed, **values) for seed in (0, 1)])
+        for values in ({}, {"alpha": 1, "ridge": 1, "shared_ridge": 1})
+    )
+    assert tuned < min(0.6, paper)

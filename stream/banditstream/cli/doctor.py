@@ -1,0 +1,55 @@
+"""`banditstream doctor`."""
+
+from pathlib import Path
+
+import click
+
+from banditstream.cli._options import config_option, json_option, print_json, start
+
+_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+
+
+@click.command()
+@click.option(
+    "--schema",
+    "only_schema",
+    is_flag=True,
+    help="Print only the proposed feature settings, as TOML. Findings go to standard error.",
+)
+@config_option
+@json_option
+def command(only_schema: bool, config: Path | None, as_json: bool) -> None:
+    """Check the settings, cluster, topics, recent events and model, and say what to fix.
+
+    Writes nothing to Kafka. Exits with 1 on a fault. Proposes a feature schema for contexts and arm
+    features that the settings do not describe yet.
+    """
+    if only_schema and as_json:
+        raise click.UsageError("--json already holds the proposed schema: drop --schema")
+    from banditstream.errors import SettingsError
+    from banditstream.operations.doctor import Doctor
+    from banditstream.operations.findings import Finding
+    from banditstream.operations.terminal import printable
+
+    findings, doctor = [], None
+    try:
+        doctor = Doctor(start(config))
+        pending = doctor.findings()
+    except SettingsError as error:
+        pending = iter([Finding("settings", "fault", str(error))])
+    for finding in pending:
+        findings.append(finding)
+        if not as_json:
+            level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
+            click.echo(f"{level}{finding.check:14}{printable(finding.message)}", err=only_schema)
+    proposal = doctor.proposal if doctor else None
+    healthy = all(finding.level != "fault" for finding in findings)
+    if as_json:
+        print_json({"ok": healthy, "findings": [each._asdict() for each in findings], "schema": proposal})
+    elif proposal:
+        click.echo("\n# Proposed by `banditstream doctor` from recent events.")
+        click.echo("\n".join(map(printable, proposal.split("\n"))), nl=False)
+    elif only_schema:
+        raise click.ClickException("no recent event has features that the settings do not describe")
+    if not (healthy or only_schema):
+        raise SystemExit(1)

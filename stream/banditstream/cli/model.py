@@ -1,0 +1,124 @@
+"""`banditstream model`."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from banditstream.cli._log_options import log_options
+from banditstream.cli._options import config_option, json_option, print_json, start
+
+if TYPE_CHECKING:
+    from banditstream.offline.logs import Log
+
+_COLUMNS = {
+    "outcomes": ",.0f",
+    "share": ".1%",
+    "ctr": ".4f",
+    "estimate": ".4f",
+    "bonus": ".4f",
+    "open_windows": ",",
+}
+
+
+@click.group()
+@click.option("--config", metavar="FILE", hidden=True)
+@click.pass_context
+def command(ctx: click.Context, config: str | None) -> None:
+    """See or export the live model, or start a new one warm."""
+    if config:
+        ctx.meta["config"] = config
+
+
+@command.command()
+@config_option
+@json_option
+def show(config: Path | None, as_json: bool) -> None:
+    """Each arm's traffic and estimates. Reads Kafka, and does not disturb the workers.
+
+    The estimate is the expected reward for the average visitor, and the bonus what LinUCB adds to explore.
+    """
+    from banditstream.operations.live import describe, read_engine
+    from banditstream.operations.terminal import printable
+
+    model = describe(read_engine(start(config)))
+    if as_json:
+        print_json(model)
+        return
+    click.echo(
+        f"{model['policy']} on {model['context_dim']} context and {model['arm_dim']} arm features, "
+        f"alpha {model['alpha']:.3g}: {model['learned']:,} outcomes learned here, "
+        f"{model['open_windows']:,} windows open\n"
+    )
+    # The id comes last, where its length cannot move a number.
+    click.echo("".join(f"{name.replace('_', ' '):>13}" for name in _COLUMNS) + "  in pool  arm")
+    for arm in model["arms"]:
+        cells = ("-" if arm[name] is None else format(arm[name], style) for name, style in _COLUMNS.items())
+        numbers = "".join(f"{cell:>13}" for cell in cells)
+        click.echo(f"{numbers}  {'yes' if arm['in_pool'] else 'no':7}  {printable(arm['id'])}")
+
+
+@command.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@config_option
+def export(file: Path, config: Path | None) -> None:
+    """Write the live model to FILE, for `LinUCB.load`, `evaluate` and `model import`."""
+    from banditstream.operations import live
+
+    if config and file.exists() and file.samefile(config):
+        raise click.UsageError("FILE would overwrite the settings")
+    engine = live.read_engine(start(config))
+    live.export(engine, file)
+    click.echo(f"Exported a model with {len(engine.pool.lineup.ids):,} arms in its pool to {file}")
+
+
+def _or_model_file(from_log: Callable[..., None]) -> Callable[..., None]:
+    """Lets LOG be a model file, which `log_options` could not open."""
+
+    @functools.wraps(from_log)
+    def run(paths: tuple[Path, ...], config: Path | None, as_json: bool, **others: Any) -> None:
+        import zipfile
+
+        if not any(map(zipfile.is_zipfile, paths)):
+            return from_log(paths=paths, config=config, as_json=as_json, **others)
+        if len(paths) > 1:
+            raise click.UsageError("a model file is imported alone")
+        from banditstream.operations.warm_start import WarmStart
+
+        warm = WarmStart(start(config))
+        _report(warm.write(warm.from_model(paths[0])), as_json)
+
+    return run
+
+
+@command.command("import")
+@json_option
+@_or_model_file
+@log_options
+def import_(log: "Log", as_json: bool) -> None:
+    """Start a new deployment warm. LOG is a log, or a file from `model export` or `LinUCB.save`.
+
+    Writes in one transaction, and refuses a deployment that has a model. Propensities are not needed.
+    """
+    from dataclasses import replace
+
+    from banditstream.operations.warm_start import WarmStart
+
+    assert log.options.settings is not None
+    warm = WarmStart(log.options.settings)
+    log.options = replace(log.options, allow_missing_propensities=True)
+    _report(warm.write(warm.from_log(log)), as_json)
+
+
+def _report(written: dict[str, float], as_json: bool) -> None:
+    if as_json:
+        print_json(written)
+        return
+    click.echo(f"Imported {written['outcomes']:,.0f} outcomes of {written['arms']:,} arms.")
+    if waiting := written["arms"] - written["in_pool"]:
+        click.echo(
+            f"{waiting:,} of those arms are not in the pool. Publish within a day the ones to be shown; "
+            "after that, only what they taught the shared coefficients remains."
+        )

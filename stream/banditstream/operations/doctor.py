@@ -1,0 +1,168 @@
+"""Check a deployment from its settings to its lag. Nothing is written to Kafka."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from banditstream.engine.records import Records
+from banditstream.errors import BanditStreamError, ClusterError
+from banditstream.features.encoders import Encoder, encoders, model_spec
+from banditstream.kafka import clients, topics
+from banditstream.kafka.groups import describe_group
+from banditstream.operations.findings import Finding
+from banditstream.operations.live import connected, follow
+from banditstream.operations.samples import Samples, check_decisions
+from banditstream.settings import Settings
+from banditstream.settings.sections import Role
+from banditstream.worker.following import BATCH
+from banditstream.worker.policy_file import PolicyFile
+from banditstream.worker.ports import Link
+from banditstream.worker.restore import Restore
+
+_SAMPLE = 2000  # offsets of each topic, over all its partitions
+_WAIT_S = 30.0
+_RESTORED_AT_ONCE = 4
+
+
+class Doctor:
+    """Iterate over `findings()`. After that, `proposal` may hold settings text for the features."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.proposal: str | None = None
+        self._settings, self._kafka = settings, settings.kafka
+        self._encoders: tuple[Encoder, Encoder] | None = None
+        self._check = "settings"  # the one that a failure belongs to
+
+    def findings(self) -> Iterator[Finding]:
+        for step in (self._check_settings, self._check_cluster):
+            try:
+                for finding in step():
+                    yield finding._replace(message=clients.redact(self._kafka, finding.message))
+            except (BanditStreamError, OSError) as error:
+                yield Finding(self._check, "fault", clients.redact(self._kafka, error))
+
+    def _check_settings(self) -> Iterator[Finding]:
+        spec, buckets = model_spec(self._settings), self._settings.buckets
+        self._encoders = encoders(self._settings)
+        shape = f"{spec.policy} on {spec.context_dim} context and {spec.arm_dim} arm features"
+        yield Finding("settings", "ok", shape)
+        if not buckets.holdout:
+            yield Finding("settings", "warning", "buckets.holdout is 0, so the sidecar can measure no lift")
+        if buckets.deploy_policy and not buckets.deploy:
+            yield Finding("settings", "fault", "buckets.deploy_policy serves nobody: raise buckets.deploy")
+        if buckets.deploy_policy and PolicyFile(Path(buckets.deploy_policy), spec)() is None:
+            yield Finding("settings", "warning", f"the policy file {buckets.deploy_policy} does not exist")
+
+    def _check_cluster(self) -> Iterator[Finding]:
+        self._check = "connection"
+        found = topics.inspect_topics(self._kafka)
+        yield Finding("connection", "ok", f"Kafka answers at {self._kafka.bootstrap_servers}")
+        yield from self._check_topics(found)
+        if not all(topic.partitions for topic in found if topic.role != "sidecar"):
+            return
+        counts = {topic.role: topic.partitions for topic in found}
+        with connected(self._kafka) as link:
+            self._check = "events"
+            arms = _latest(link, "arms", counts["arms"], None)
+            roles: tuple[Role, ...] = ("impressions", "clicks", "decisions")
+            impressions, clicks, decisions = (_latest(link, role, counts[role], _SAMPLE) for role in roles)
+            samples = Samples(self._settings, self._encoders, arms, impressions, clicks, _now_ms())
+            self.proposal = samples.proposal()
+            yield from samples.findings(counts["impressions"])
+            yield from check_decisions(decisions)
+            self._check = "group"
+            group = describe_group(self._kafka)
+            yield self._check_group(link, counts["impressions"], *group)
+            if self._encoders and len({counts[role] for role in topics.PARTITIONED}) == 1:
+                self._check = "model"
+                yield self._check_model(link, rehearse=not group.members)
+
+    def _check_topics(self, found: Sequence[topics.Topic]) -> Iterator[Finding]:
+        problems = topics.problems(self._settings, found)
+        yield from (Finding("topics", "fault", problem) for problem in problems)
+        if not problems:
+            yield Finding("topics", "ok", f"all {len(found)} exist, with fitting settings")
+        if fragile := sum(topic.replicas == 1 for topic in found):
+            message = f"{fragile} topics have one replica, so a lost disk loses them: use three brokers"
+            yield Finding("topics", "warning", message)
+
+    def _check_group(self, link: Link, partitions: int, members: int, stable: bool) -> Finding:
+        everywhere = range(partitions)
+        committed = link.committed("impressions", everywhere, stable=False) or {}
+        firsts, ends = (_offsets(link, "impressions", partitions, end) for end in (False, True))
+        starts = firsts if self._kafka.start_at == "earliest" else ends
+        starts = starts | {partition: commit.offset for partition, commit in committed.items()}
+        lag = sum(max(0, ends[each] - starts[each]) for each in everywhere)
+        state = f"{self._kafka.group} has {members} workers, and {lag:,} impressions are unread"
+        for wrong, fix in (
+            (not members, "start `banditstream worker`"),
+            (not stable, "it is rebalancing; if that lasts, look for a worker that keeps restarting"),
+            (members > partitions, f"only {partitions} can have a partition, and the rest stand by"),
+        ):
+            if wrong:
+                return Finding("group", "warning", f"{state}: {fix}")
+        return Finding("group", "ok", state)
+
+    def _check_model(self, link: Link, rehearse: bool) -> Finding:
+        """With `rehearse`, also restore every partition in memory. Running workers would move the state."""
+        follower = follow(self._settings, link)
+        engine = follower.engine
+        state = f"fits the settings; {engine.sharing.learned:,} outcomes learned here"
+        if not rehearse:
+            return Finding("model", "ok", state)
+        for first in range(0, engine.partitions, _RESTORED_AT_ONCE):
+            some = range(first, min(first + _RESTORED_AT_ONCE, engine.partitions))
+            if (committed := link.committed("impressions", some, stable=True)) is None:
+                return Finding("model", "warning", f"{state}; a worker's last transaction is still open")
+            for partition in Restore(follower, committed, accept_loss=False).run(some, _now_ms()):
+                engine.release(partition)
+        return Finding("model", "ok", f"{state}; a worker can restore it")
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _offsets(link: Link, role: Role, partitions: int, end: bool) -> dict[int, int]:
+    if (offsets := link.ask_offsets(role, range(partitions), end)(_WAIT_S)) is None:
+        raise ClusterError(f"Kafka did not give the offsets of the {role} topic")
+    return offsets
+
+
+def _latest(link: Link, role: Role, partitions: int, limit: int | None) -> Records:
+    """The committed records among about `limit` offsets at the topic's end. None reads all of it."""
+    firsts, ends = (_offsets(link, role, partitions, end) for end in (False, True))
+    if limit:
+        firsts = {each: max(first, ends[each] - limit // partitions - 1) for each, first in firsts.items()}
+    return _joined(_read(link, role, firsts, ends))
+
+
+def _read(link: Link, role: Role, starts: Mapping[int, int], ends: Mapping[int, int]) -> list[Records]:
+    reader, deadline = link.reader(role), time.monotonic() + _WAIT_S
+    reader.seek(starts)
+    batches = [reader.read(BATCH, 0)]
+    while any(reader.positions[partition] < end for partition, end in ends.items()):
+        batches.append(reader.read(BATCH, 0.1))
+        if batches[-1].values:
+            deadline = time.monotonic() + _WAIT_S
+        elif time.monotonic() > deadline:
+            raise ClusterError(
+                f"{batches[0].topic} could not be read to its end: a broker is down, "
+                "or a producer has left a transaction open"
+            )
+    reader.seek({})
+    return batches
+
+
+def _joined(batches: Sequence[Records]) -> Records:
+    rows = [(batch, row) for batch in batches for row in range(len(batch.values))]
+    return Records(
+        batches[0].topic,
+        [batch.values[row] for batch, row in rows],
+        np.concatenate([batch.partitions for batch in batches]),
+        np.concatenate([batch.offsets for batch in batches]),
+        lambda at: rows[at][0].key(rows[at][1]),
+        lambda at: rows[at][0].timestamp(rows[at][1]),
+    )

@@ -95,7 +95,7 @@ class _Problem:
         return np.asarray(found.x).reshape(self.shape)
 
     def uncentred(self, variables: Floats) -> Floats:
-        weights = variables * self.scales
+        weights: Floats = variables * self.scales
         weights[-1] -= self._user_mean @ weights[:-1]
         weights[:, -1] -= weights[:, :-1] @ self._article_mean
         return weights

@@ -95,6 +95,11 @@ def test_shadow_traffic_without_propensities_is_refused_unless_declared(tmp_path
     assert batch.would_choose.tolist() == [-1, batch.arm_ids.index("a")]
 
 
+def test_an_arm_that_another_system_showed_from_outside_the_pool_is_a_candidate_on_that_row(tmp_path):
+    shadow = {"bucket": "shadow", "would_choose": ["a"], "pool": 1, "pool_size": 1}
+    assert pools(read(tmp_path, [outcome(arm, **shadow) for arm in "zaz"])[1]) == ["az", "a", "az"]
+
+
 def test_objects_go_through_the_stated_schema_or_a_proposed_one(tmp_path):
     records = [outcome(context={"city": city, "paid": True}) for city in ("Oslo", "Lima")]
     log, batch = read(tmp_path, records)

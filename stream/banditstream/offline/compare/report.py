@@ -50,7 +50,8 @@ Figures are CTR relative to the random policy's, which is {random.ctr:.4g}.</p>
 {"".join(f"<p>{escape(note)}</p>" for note in comparison.notes)}
 <h2>Relative CTR by the share of data learned from</h2>
 <p>Under each figure is half the width of its 95% interval, and its lift over ε-greedy. Each column's highest
-learning policy is marked; where intervals overlap, its lead may be chance. † means weak evidence, and a dash
+learning policy is marked. An interval measures that one run, whose early luck in exploring may move it by
+more: try another --seed before trusting a small lead. † means weak evidence, and a dash
 that the log cannot support an estimate; the CSV file gives the reason.</p>
 <div class="wide">{_table(comparison)}</div>
 {drawn}</main></body></html>

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
+from banditstream.arrays import Ints
 from banditstream.engine.events import parse_time
 from banditstream.errors import InputError
 from banditstream.offline.logs.files import json_lines
@@ -38,6 +40,12 @@ def time_ms(value: Time, path: Path, line: int) -> int:
         return parse_time(value)
     except ValueError as error:
         raise InputError(f"{path}, line {line}: the time {error}") from None
+
+
+def times_ms(values: list[Time], path: Path, lines: list[int]) -> Ints:
+    if set(map(type, values)) == {int} and (times := np.array(values)).dtype == np.int64:
+        return times
+    return np.array([time_ms(value, path, line) for value, line in zip(values, lines, strict=True)], np.int64)
 
 
 def read_changes(path: Path) -> list[Change]:

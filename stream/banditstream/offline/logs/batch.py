@@ -27,6 +27,12 @@ class Pools(NamedTuple):
     def sizes(self) -> Ints:
         return np.diff(self.starts)
 
+    def hold(self, pools: Ints, arms: Ints) -> Mask:
+        """Whether each arm is in its pool."""
+        count = max(self.arms.max(initial=0), arms.max(initial=0)) + 1
+        pairs = np.repeat(np.arange(len(self.starts) - 1), self.sizes()) * count + self.arms
+        return np.isin(pools * count + arms, pairs)
+
 
 class Live(NamedTuple):
     """A batch's rows in terms of only the arms that it offers: `shown` and `candidates` index `arms`.

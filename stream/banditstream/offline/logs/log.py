@@ -3,14 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from banditstream.arrays import Floats, Hashes, Ints
+from banditstream.arrays import Floats, Hashes
 from banditstream.engine.text import hash_ids, json_column
 from banditstream.errors import InputError
 from banditstream.model.statistics import unusable
@@ -45,8 +45,6 @@ class Summary:
     rows: int
     arm_ids: Sequence[str]
     arm_features: Floats
-    arm_rows: Ints  # how often each arm was shown
-    arm_rewards: Floats  # and the sum of its rewards
 
 
 class Log(ABC):
@@ -106,19 +104,21 @@ class Log(ABC):
 
     @cached_property
     def summary(self) -> Summary:
-        """Totals and every arm. The first use reads the whole log."""
-        counts, sums = np.zeros(0, np.int64), np.zeros(0)
+        """The count of rows, and every arm. The first use reads the whole log."""
+        rows = 0
         for batch in self:
-            arms = len(batch.arm_ids)
-            counts = np.pad(counts, (0, arms - len(counts))) + np.bincount(batch.arms, minlength=arms)
-            sums = np.pad(sums, (0, arms - len(sums))) + np.bincount(batch.arms, batch.rewards, arms)
-        return Summary(int(counts.sum()), batch.arm_ids, batch.arm_features, counts, sums)
+            rows += len(batch)
+        return Summary(rows, batch.arm_ids, batch.arm_features)
 
     def _number(self, arm: str) -> int:
         if arm not in self._numbers:
             self._numbers[arm] = len(self._arm_ids)
             self._arm_ids.append(arm)
         return self._numbers[arm]
+
+    def _members(self, arms: Iterable[str]) -> list[int]:
+        """A candidate set's numbers, in the order of their ids."""
+        return [self._number(arm) for arm in sorted(set(arms), key=_arm_order)]
 
     def _checked(self, batch: Batch) -> Batch:
         if self.options.uniform:
@@ -147,6 +147,6 @@ def user_hashes(users: Sequence[object]) -> Hashes:
     return hash_ids(json_column(users), 0)
 
 
-def arm_order(arm: str) -> tuple[int, int, str]:
+def _arm_order(arm: str) -> tuple[int, int, str]:
     """Sorts whole numbers by value, then the other ids as text."""
     return (0, len(arm), arm) if arm.isdecimal() else (1, 0, arm)

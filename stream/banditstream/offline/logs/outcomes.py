@@ -4,43 +4,45 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from banditstream.arrays import Floats
+from banditstream.arrays import Floats, Ints
 from banditstream.engine.pool import pool_version
 from banditstream.errors import InputError
-from banditstream.offline.logs.arm_history import Features, Time, pools_over_time, read_changes, time_ms
+from banditstream.offline.logs.arm_history import Features, Time, pools_over_time, read_changes, times_ms
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.encoding import fitting_encoder, stated_encoders
 from banditstream.offline.logs.files import json_lines, plain_or_gzip
-from banditstream.offline.logs.log import Log, LogOptions, arm_order, user_hashes
+from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 
 _VERSION = 1
+_PARTLY_KNOWN = "rows whose pool is only partly known (put arms.jsonl beside the outcomes)"
 
 
 class _Choice(msgspec.Struct, gc=False, kw_only=True):
     """The fields that the first pass needs."""
 
-    arms: list[int | str]
-    candidates: list[int | str] | None = None
+    arms: tuple[int | str, ...]
+    candidates: tuple[int | str, ...] | None = None
     pool: int | str | None = None
-    pool_size: int = 0
-    would_choose: list[int | str] | None = None
+    pool_size: Annotated[int, msgspec.Meta(ge=0, le=10**9)] = 0
+    would_choose: tuple[int | str, ...] | None = None
     excluded: str | None = None
     stale: bool = False
     v: int = _VERSION
 
 
 class _Outcome(_Choice, gc=False, kw_only=True):
-    rewards: list[float]
+    rewards: tuple[float, ...]
     id: int | str | None = None
     user: int | str | None = None
     ts: Time = None
-    propensities: list[float | None] | None = None
+    propensities: tuple[float | None, ...] | None = None
     context: Features = None
 
 
@@ -74,61 +76,84 @@ class OutcomesLog(Log):
     def _batches(self) -> Iterator[Batch]:
         for path in self.paths:
             for lines, outcomes in json_lines(path, _Outcome):
-                pairs = zip(lines, outcomes, strict=True)
-                kept = [(line, outcome) for line, outcome in pairs if _counts(outcome, path, line)]
-                self._oddities["outcomes left out as stale or not shown"] += len(lines) - len(kept)
-                if kept:
-                    yield self._batch(path, *zip(*kept, strict=True))
+                for row in np.flatnonzero(np.array([each.v > _VERSION for each in outcomes]))[:1]:
+                    raise InputError(
+                        f"{path}, line {lines[row]}: this outcome has format version {outcomes[row].v}, "
+                        f"and this banditstream reads up to {_VERSION}; upgrade it"
+                    )
+                kept = [not (each.excluded or each.stale) for each in outcomes]
+                self._oddities["outcomes left out as stale or not shown"] += kept.count(False)
+                if any(kept):
+                    yield self._batch(path, list(compress(lines, kept)), list(compress(outcomes, kept)))
 
-    def _batch(self, path: Path, lines: Sequence[int], outcomes: Sequence[_Outcome]) -> Batch:
-        times = [time_ms(outcome.ts, path, line) for line, outcome in zip(lines, outcomes, strict=True)]
-        arms: list[int] = []
-        own_choices: list[int] = []
-        propensities: list[float | None] = []
-        pool_of: list[int] = []
-        pool_numbers: dict[frozenset[str], int] = {}
-        for line, time, outcome in zip(lines, times, outcomes, strict=True):
-            shown = list(map(str, outcome.arms))
-            given = [None] * len(shown) if outcome.propensities is None else outcome.propensities
-            if not len(shown) == len(given) == len(outcome.rewards):
-                raise InputError(f"{path}, line {line}: arms, propensities and rewards differ in length")
-            pool = self._candidates(outcome, time)
-            if not pool.issuperset(shown):
-                pool = pool.union(shown)
-            pool_of.append(pool_numbers.setdefault(pool, len(pool_numbers)))
-            arms += map(self._number, shown)
-            propensities += given
-            own = [self._number(str(arm)) for arm in outcome.would_choose or ()]
-            own_choices += (own + [-1] * len(shown))[: len(shown)]
+    def _batch(self, path: Path, lines: list[int], outcomes: list[_Outcome]) -> Batch:
+        shown, rewards = [each.arms for each in outcomes], [each.rewards for each in outcomes]
+        given = [each.propensities or (None,) * len(each.arms) for each in outcomes]
+        counts = np.array([list(map(len, column)) for column in (shown, rewards, given)], np.int64)
+        for row in np.flatnonzero((counts != counts[0]).any(axis=0))[:1]:
+            raise InputError(f"{path}, line {lines[row]}: arms, propensities and rewards differ in length")
+        of = np.repeat(np.arange(len(outcomes)), counts[0])  # each row's outcome
+        slots = np.arange(len(of)) - (np.cumsum(counts[0]) - counts[0])[of]
+        arms = self._numbered(list(chain.from_iterable(shown)))
+        would_choose = np.full(len(of), -1)
+        for row in np.flatnonzero(np.array([bool(each.would_choose) for each in outcomes])[of]).tolist():
+            for arm in (outcomes[of[row]].would_choose or ())[slots[row] :][:1]:
+                would_choose[row] = self._number(str(arm))
 
-        pools = Pools.of([list(map(self._number, sorted(pool, key=arm_order))) for pool in pool_numbers])
-        stated = [0 if outcome.candidates else outcome.pool_size for outcome in outcomes]
-        sizes = np.maximum(stated, pools.sizes()[pool_of])
-        unknown = int(np.count_nonzero(sizes > pools.sizes()[pool_of]))
-        self._oddities["outcomes whose pool is only partly known (put arms.jsonl beside them)"] += unknown
-        slot_counts = np.array([len(outcome.arms) for outcome in outcomes], np.int64)
-        of = np.repeat(np.arange(len(outcomes)), slot_counts)
-        users = [
-            next((name for name in (outcome.user, outcome.id) if name is not None), f"{path}:{line}")
-            for line, outcome in zip(lines, outcomes, strict=True)
-        ]
+        times = times_ms([each.ts for each in outcomes], path, lines)
+        pools, pool_of = self._pools(outcomes, times, of, arms)
+        known = pools.sizes()[pool_of]
+        sizes = np.maximum(
+            known, np.array([0 if each.candidates else each.pool_size for each in outcomes])[of]
+        )
+        self._oddities[_PARTLY_KNOWN] += int(np.count_nonzero(sizes > known))
+        users = [each.id if each.user is None else each.user for each in outcomes]
+        if None in users:
+            users = [
+                f"{path}:{line}" if user is None else user for user, line in zip(users, lines, strict=True)
+            ]
         return Batch(
             contexts=self._contexts(path, lines, outcomes)[of],
-            arms=np.array(arms, np.int64),
-            rewards=np.fromiter(chain.from_iterable(outcome.rewards for outcome in outcomes), np.float64),
-            propensities=np.array(propensities, np.float64),
-            slots=np.arange(len(of)) - (np.cumsum(slot_counts) - slot_counts)[of],
-            pool_of=np.array(pool_of, np.int64)[of],
-            pool_sizes=sizes[of],
+            arms=arms,
+            rewards=np.array(list(chain.from_iterable(rewards)), np.float64),
+            propensities=np.array(list(chain.from_iterable(given)), np.float64),
+            slots=slots,
+            pool_of=pool_of,
+            pool_sizes=sizes,
             lines=np.array(lines, np.int64)[of],
             users=user_hashes(users)[of],
-            times=np.array(times, np.int64)[of] if all(times) else None,
-            would_choose=np.array(own_choices, np.int64),
+            times=times[of] if times.all() else None,
+            would_choose=would_choose,
             pools=pools,
             arm_ids=self._arm_ids[:],
-            arm_features=self._arm_features(min(times)),
+            arm_features=self._arm_features(int(times.min())),
             source=str(path),
         )
+
+    def _numbered(self, ids: Sequence[int | str]) -> Ints:
+        numbers = {arm: self._number(str(arm)) for arm in dict.fromkeys(ids)}
+        return np.fromiter(map(numbers.__getitem__, ids), np.int64, len(ids))
+
+    def _pools(self, outcomes: list[_Outcome], times: Ints, of: Ints, arms: Ints) -> tuple[Pools, Ints]:
+        """The distinct candidate sets, and each row's."""
+        keys: list[Any] = [each.candidates or each.pool for each in outcomes]
+        if self._changes and None in keys:
+            starts, pools_then = self._timeline
+            for row, place in enumerate(np.searchsorted(starts, times, "right").tolist()):
+                if keys[row] is None and times[row]:
+                    keys[row] = pools_then[max(0, place - 1)]
+        places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+        pool_of = np.fromiter(map(places.__getitem__, keys), np.int64, len(keys))[of]
+        sets = [key if isinstance(key, tuple | frozenset) else self._numbered_pools[key] for key in places]
+        members = [self._members(map(str, ids)) for ids in sets]
+        # Another system, in shadow mode, may show an arm from outside the pool. It was a candidate there.
+        for row in np.flatnonzero(~Pools.of(members).hold(pool_of, arms)).tolist():
+            key = (int(pool_of[row]), int(arms[row]), None)
+            if key not in places:
+                places[key] = len(members)
+                members.append([*members[key[0]], key[1]])
+            pool_of[row] = places[key]
+        return Pools.of(members), pool_of
 
     def _contexts(self, path: Path, lines: Sequence[int], outcomes: Sequence[_Outcome]) -> Floats:
         if self._encoder is None:
@@ -150,14 +175,6 @@ class OutcomesLog(Log):
             self._oddities["arms that arms.jsonl lacks (their features are zeros)"] = lacking
         return features
 
-    def _candidates(self, outcome: _Outcome, time: int) -> frozenset[str]:
-        if outcome.candidates:
-            return frozenset(map(str, outcome.candidates))
-        if outcome.pool is None and time and self._changes:
-            times, pools = self._timeline
-            return pools[max(0, bisect_right(times, time) - 1)]
-        return self._numbered_pools[outcome.pool]
-
     @cached_property
     def _timeline(self) -> tuple[list[int], list[frozenset[str]]]:
         pools = {time: frozenset(pool) for time, pool in pools_over_time(self._changes)}
@@ -178,15 +195,6 @@ class OutcomesLog(Log):
             if (number := pool_version(list(pool))) in pools:
                 pools[number] = frozenset(pool)
         return pools
-
-
-def _counts(outcome: _Outcome, path: Path, line: int) -> bool:
-    if outcome.v > _VERSION:
-        raise InputError(
-            f"{path}, line {line}: this outcome has format version {outcome.v}, "
-            f"and this banditstream reads up to {_VERSION}; upgrade it"
-        )
-    return not (outcome.excluded or outcome.stale)
 
 
 def _outcomes_file(path: Path) -> Path:

@@ -12,7 +12,7 @@ from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.encoding import stated_encoders
-from banditstream.offline.logs.log import Log, LogOptions, arm_order, user_hashes
+from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 from banditstream.offline.logs.table_features import TableFeatures, other_columns
 from banditstream.offline.logs.table_file import LINE, TableFile
 
@@ -85,7 +85,7 @@ class TableLog(Log):
                 for frame in file.frames([self._columns[r] for r in ("arm", "slot") if r in self._columns]):
                     arms.update(self._arms(file, frame).unique())
                     first_slot = min(first_slot, int(self._slots(file, frame).min()))
-        return np.array([self._number(arm) for arm in sorted(arms, key=arm_order)], np.int64), first_slot
+        return np.array(self._members(arms), np.int64), first_slot
 
     def _batches(self) -> Iterator[Batch]:
         first_slot = self._survey[1]
@@ -145,10 +145,8 @@ class TableLog(Log):
             column = column.cast(pl.List(pl.String)).list.join("\0")
         texts, pool_of = _distinct(column.cast(pl.String).fill_null(""))
         sets = [text.split("\0") if listed else map("".join, _LISTED.findall(text)) for text in texts]
-        pools = Pools.of([[self._number(arm) for arm in sorted(set(ids), key=arm_order)] for ids in sets])
-        count = len(self._arm_ids)
-        members = np.repeat(np.arange(len(texts)), pools.sizes()) * count + pools.arms
-        for row in np.flatnonzero(~np.isin(pool_of * count + arms, members))[:1].tolist():
+        pools = Pools.of([self._members(ids) for ids in sets])
+        for row in np.flatnonzero(~pools.hold(pool_of, arms))[:1].tolist():
             raise file.refusal(frame, row, f"arm {self._arm_ids[arms[row]]!r} is not among the candidates")
         return pools, pool_of
 

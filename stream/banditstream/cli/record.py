@@ -1,0 +1,67 @@
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from banditstream.cli._options import config_option, json_option, print_json, start
+
+
+def _time_ms(_: click.Context, __: click.Parameter, value: str | None) -> int | None:
+    from banditstream.engine.events import parse_time
+    from banditstream.errors import InputError
+
+    try:
+        return None if value is None else parse_time(value)
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.option(
+    "--since", metavar="TIME", callback=_time_ms, help="The first impression's time at the earliest."
+)
+@click.option("--until", metavar="TIME", callback=_time_ms, help="Leave out impressions from this time on.")
+@click.option("--gzip", "compress", is_flag=True, help="Compress the files.")
+@config_option
+@json_option
+def command(
+    folder: Path, since: int | None, until: int | None, compress: bool, config: Path | None, as_json: bool
+) -> None:
+    """Save the topics as files, for `replay` and `evaluate`.
+
+    TIME is ISO 8601 (UTC unless it has a zone) or epoch milliseconds. A range keeps the pool as it was
+    then, and the clicks, decisions and outcomes of its impressions.
+    """
+    if since and until and since >= until:
+        raise click.UsageError("--since must be before --until")
+    import msgspec
+
+    from banditstream.cli._progress import progress_bar
+    from banditstream.engine.records import Records
+    from banditstream.kafka.link import KafkaLink
+    from banditstream.kafka.snapshot import Snapshot
+    from banditstream.recording.folder import ROLES
+    from banditstream.recording.record import check_unused, record
+    from banditstream.settings.sections import Role
+
+    settings = start(config)
+    check_unused(folder)
+    with closing(KafkaLink(settings.kafka)) as link:
+        # Effects before their causes, so that every recorded outcome has its decision and impression.
+        snapshot = Snapshot(link, ("outcomes", "decisions", "impressions", "clicks", "arms"))
+        with progress_bar("Recording", snapshot.size) as advance:
+
+            def read(role: Role) -> Iterator[Records]:
+                for records in snapshot.read(role):
+                    advance(snapshot.passed)
+                    yield records
+
+            now_ms = time.time_ns() // 1_000_000
+            manifest = record(read, folder, now_ms, since_ms=since, until_ms=until, compress=compress)
+    if as_json:
+        print_json(msgspec.to_builtins(manifest))
+    else:
+        click.echo(f"Recorded {', '.join(f'{manifest.lines[role]:,} {role}' for role in ROLES)}: {folder}")

@@ -1,0 +1,167 @@
+import gc
+import math
+import os
+import tempfile
+from contextlib import ExitStack, closing
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from banditstream.cli._options import config_option, json_option, print_json, start, stop_on_signal
+
+if TYPE_CHECKING:
+    from banditstream.recording.folder import Recording
+    from banditstream.settings import Settings
+
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_SHOWN_DIFFERENCES = 10
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=_FOLDER)
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Write the results here.")
+@click.option(
+    "--check",
+    "expected",
+    metavar="EXPECTED",
+    type=_FOLDER,
+    help="Compare with the results of an earlier replay, and fail if they differ.",
+)
+@click.option("--seed", type=click.IntRange(0), help="[default: model.seed]")
+@click.option(
+    "--to-kafka", is_flag=True, help="Send the arms, impressions and clicks to the cluster instead."
+)
+@click.option(
+    "--speed",
+    type=click.FloatRange(0, min_open=True),
+    help="With --to-kafka: 1 is the recorded pace, 60 a minute each second, inf flat out. [default: 1]",
+)
+@click.option("--keep-times", is_flag=True, help="With --to-kafka: do not date the events now.")
+@config_option
+@json_option
+def command(
+    folder: Path,
+    out: Path | None,
+    expected: Path | None,
+    seed: int | None,
+    to_kafka: bool,
+    speed: float | None,
+    keep_times: bool,
+    config: Path | None,
+    as_json: bool,
+) -> None:
+    """Run a recording through the production engine, with no broker.
+
+    The same recording, settings and seed give the same bytes.
+    """
+    for wrong, cause in (
+        (not (out or expected or to_kafka), "give --out, --check or --to-kafka"),
+        (to_kafka and (out or expected or seed is not None), "--to-kafka takes no --out, --check or --seed"),
+        ((speed or keep_times) and not to_kafka, "--speed and --keep-times need --to-kafka"),
+        (math.isnan(speed or 0), "--speed must be a number"),
+        (
+            out and expected and out.exists() and out.samefile(expected),
+            "--out would overwrite --check's folder",
+        ),
+    ):
+        if wrong:
+            raise click.UsageError(cause)
+    # Sums must not depend on how many threads share them.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # A batch makes tens of thousands of short-lived objects and no cycles.
+    gc.set_threshold(200_000)
+    settings = start(config)
+    if to_kafka:
+        sent = _feed(folder, settings, speed or 1.0, keep_times)
+        if as_json:
+            print_json(sent)
+        else:
+            click.echo(f"Sent {', '.join(f'{count:,} {role}' for role, count in sent.items())}")
+        return
+
+    from msgspec.structs import replace
+
+    from banditstream.recording.check import differences, expected_files
+
+    if seed is not None:
+        settings = replace(settings, model=replace(settings.model, seed=seed))
+    wanted = expected_files(expected) if expected else {}
+    with ExitStack() as stack:
+        results = out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        report = _replay(folder, settings, results)
+        found = list(islice(differences(wanted, results), _SHOWN_DIFFERENCES))
+    if as_json:
+        print_json(report | ({"differences": found} if expected else {}))
+    else:
+        click.echo("\n".join([*_summary(report, out), *found]))
+    if found:
+        raise click.ClickException(f"the results differ from {expected}; the first differences are listed")
+    if expected and not as_json:
+        click.echo(f"The results match {expected}")
+
+
+def _open(stack: ExitStack, folder: Path, settings: "Settings", decisions: bool) -> "Recording":
+    from banditstream.cli._progress import progress_bar
+    from banditstream.recording.folder import open_recording
+
+    with progress_bar("Ordering", None) as advance:
+        return stack.enter_context(
+            open_recording(folder, settings.join, decisions=decisions, on_progress=advance)
+        )
+
+
+def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
+    from banditstream.cli._progress import progress_bar
+    from banditstream.features.encoders import model_spec
+    from banditstream.recording.replay import check_out, replay
+    from banditstream.worker.policy_file import PolicyFile
+
+    check_out(out)
+    spec, path = model_spec(settings), settings.buckets.deploy_policy
+    policy = PolicyFile(Path(path), spec)() if path else None
+    with ExitStack() as stack:
+        recording = _open(stack, folder, settings, decisions=True)
+        with progress_bar("Replaying", recording.impressions.size) as advance:
+            return replay(recording, settings, out, policy, advance)
+
+
+def _feed(folder: Path, settings: "Settings", speed: float, keep_times: bool) -> dict[str, int]:
+    from banditstream.cli._progress import progress_bar
+    from banditstream.kafka.link import KafkaLink
+    from banditstream.kafka.sender import Sender
+    from banditstream.recording.feed import Feed
+
+    with ExitStack() as stack:
+        stack.enter_context(closing(KafkaLink(settings.kafka)))  # fails at once without the topics
+        recording, sender = _open(stack, folder, settings, decisions=False), Sender(settings.kafka)
+        feed = Feed(recording, settings.join, sender, speed, keep_times)
+        total = recording.arms.size + recording.impressions.size + recording.clicks.size
+        with progress_bar("Sending", total) as advance:
+            feed.run(stop_on_signal(), advance)
+            sender.flush()
+    return feed.sent
+
+
+def _summary(report: dict[str, Any], out: Path | None) -> list[str]:
+    counts, agreement = report["counts"], report["agreement"]
+    lines = [
+        f"Replayed {counts['impressions']:,} impressions: {counts['decisions']:,} decisions, "
+        f"{counts['clicks_joined']:,} of {counts['clicks']:,} clicks credited, "
+        f"{counts['dead_letters']:,} dead letters" + (f". Results: {out}" if out else "")
+    ]
+    for name, bucket in report["buckets"].items():
+        if bucket["impressions"]:
+            lines.append(f"  {name}: {bucket['impressions']:,} impressions, CTR {bucket['ctr']:.2%}")
+            if bucket.get("relative_ctr") is not None:
+                lines[-1] += ", {relative_ctr:.2f} times the holdout's ({low:.2f} to {high:.2f})".format(
+                    **bucket
+                )
+    if agreement and agreement["compared"]:
+        lines.append(
+            "The policy agreed with {rate:.1%} of {compared:,} recorded decisions".format(**agreement)
+        )
+    if agreement and (missing := agreement["impressions_without_decision"]):
+        lines.append(f"{missing:,} impressions have no recorded decision, and were not learned from")
+    return lines

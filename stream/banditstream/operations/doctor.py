@@ -116,7 +116,7 @@ class Doctor:
             some = range(first, min(first + _RESTORED_AT_ONCE, engine.partitions))
             if (committed := link.committed("impressions", some, stable=True)) is None:
                 return Finding("model", "warning", f"{state}; a worker's last transaction is still open")
-            for partition in Restore(follower, committed, accept_loss=False).run(some, _now_ms()):
+            for partition in Restore(follower, committed, accepted_ms=None).run(some, _now_ms()):
                 engine.release(partition)
         return Finding("model", "ok", f"{state}; a worker can restore it")
 

@@ -98,14 +98,16 @@ class WarmStart:
         }
 
     def _records(self, totals: Totals, rows: Ints) -> Outgoing:
-        """Sealed cells of no partition: the owner of partition 0 looks after them like any others."""
+        """Sealed cells of no partition, whose seal is the time until which they are not folded."""
         # The time in a header moves the workers' event time on, which only fading needs.
         header = stored.header(self._shape, 0, self._now_ms if self._spec.half_life_s else 0)
         entries = {stored.ARCHIVE_KEY: header + totals.archive.tobytes()} if len(totals.archive) else {}
         for row in rows.tolist():
             arm = totals.row_arm[row]
-            key = stored.cell_key(_NO_PARTITION, int(totals.row_slot[row]), 1, totals.arms[arm])
-            record = CellRecord(self._now_ms + _KEEP_MS, 0, totals.features[arm], totals.rows[row])
+            key = stored.cell_key(
+                _NO_PARTITION, int(totals.row_slot[row]), self._now_ms + _KEEP_MS, totals.arms[arm]
+            )
+            record = CellRecord(0, totals.features[arm], totals.rows[row])
             entries[key] = header + stored.cell_body(record)
         return Outgoing("model", list(entries), list(entries.values()), [0] * len(entries))
 

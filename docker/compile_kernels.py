@@ -1,0 +1,25 @@
+"""Compile the kernels into the folder given, for the CPU family that entrypoint.sh picks."""
+
+import os
+import subprocess
+import sys
+
+family = "x86-64-v3"
+if f"{family} (supported" not in subprocess.getoutput("ld.so --help"):
+    family = "generic"
+os.environ.update(NUMBA_CACHE_DIR=sys.argv[1], NUMBA_CPU_NAME=family, NUMBA_CPU_FEATURES="")
+
+
+def compile_kernels() -> None:
+    # numba reads its settings when it is imported.
+    from banditstream.settings import parse_settings
+    from banditstream.sidecar.tally import Tally
+    from banditstream.worker.warm_up import warm_up
+
+    warm_up(parse_settings({"model": {"context_dim": 2, "arm_dim": 2}}))
+    tally = Tally()
+    tally.add([b'{"id":"e","user":"u","ts":1700000000000,"bucket":"learn","arms":["a"],"rewards":[1.0]}'])
+    tally.report()
+
+
+compile_kernels()

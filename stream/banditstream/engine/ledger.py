@@ -9,7 +9,7 @@ from banditstream.engine.decisions import DECIDED, FLAGS, TS, Decisions
 from banditstream.engine.pool import Arms, Lineup
 from banditstream.model import Learner, ModelSpec, Totals, statistics
 
-PARTITION, ARM, SLOT, SEAL, KEEP_MS, DIRTY = range(6)
+PARTITION, ARM, SLOT, SEAL, STORED, DIRTY = range(6)
 
 
 class Cell(NamedTuple):
@@ -39,11 +39,11 @@ class Ledger:
 
     @property
     def labels(self) -> Ints:
-        """For each row in use: its `Cell`, when it may be folded, and whether it awaits writing."""
+        """For each row in use: its `Cell`, whether the model topic has it, and whether it has changed."""
         return self._labels[: self.size]
 
     def cell(self, row: int) -> Cell:
-        return Cell(*self._labels[row, :KEEP_MS].tolist())
+        return Cell(*self._labels[row, :STORED].tolist())
 
     def row(self, cell: tuple[int, ...]) -> int:
         """Where a cell's row is. A new cell starts at zero."""
@@ -56,10 +56,10 @@ class Ledger:
             self._where[cell] = self.size
         return self._where[cell]
 
-    def put(self, cell: Cell, values: Floats, as_of_ms: int, keep_ms: int) -> None:
+    def put(self, cell: Cell, values: Floats, as_of_ms: int) -> None:
         self.advance(as_of_ms)
         row = self.row(cell)
-        self.rows[row], self._labels[row, KEEP_MS] = values, keep_ms
+        self.rows[row], self._labels[row, STORED] = values, 1
         if self.spec.half_life_s is not None:
             statistics.decay(self.rows[row : row + 1], self._weights(np.array([as_of_ms])))
 
@@ -103,7 +103,7 @@ class Ledger:
         rewards = table.rewards[slots]
         rewards[np.isnan(rewards)] = 0.0
         statistics.add_outcomes(self.rows, rows, contexts, rewards, self._weights(times))
-        return partitions[events]
+        return partitions[events[slots == table.starts[events]]]
 
     def forget_open(self, partition: int) -> None:
         """Before a partition's windows are opened again."""

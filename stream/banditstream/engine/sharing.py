@@ -14,7 +14,7 @@ import numpy as np
 
 from banditstream.arrays import Ints, Mask
 from banditstream.engine import stored
-from banditstream.engine.ledger import ARM, DIRTY, KEEP_MS, PARTITION, SEAL, Cell, Ledger
+from banditstream.engine.ledger import ARM, DIRTY, PARTITION, SEAL, STORED, Cell, Ledger
 from banditstream.engine.pool import Pool
 from banditstream.engine.records import Records
 from banditstream.engine.stored import CellRecord, Checkpoint, Shape
@@ -45,7 +45,7 @@ class Sharing:
         self.position = 0
         self.heard_ms = 0  # the latest event time in any record read
         self._shape, self._partitions, self._ledger, self._pool = shape, partitions, ledger, pool
-        self._leaving: dict[int, tuple[int, int]] = {}  # sealed arms, with the pool's progress when noticed
+        self._leaving: dict[str, tuple[int, int]] = {}  # sealed arms, with the pool's progress when noticed
 
     @property
     def learned(self) -> int:
@@ -91,9 +91,18 @@ class Sharing:
             self._ledger.remove(cell)
             return
         record = stored.read_cell(body, self._shape)
-        self._ledger.put(cell, record.row, clock_ms, record.keep_ms)
+        self._ledger.put(cell, record.row, clock_ms)
         if record.features_version > self._pool.arms.versions[cell.arm]:
             self._pool.arms.describe(cell.arm, record.features, record.features_version)
+
+    def forget_unstored(self, partition: int) -> None:
+        """After a release: drop the rows that were never written, which its next owner makes again."""
+        labels = self._ledger.labels
+        rows = np.flatnonzero((labels[:, PARTITION] == partition) & (labels[:, STORED] == 0))
+        for cell in list(map(self._ledger.cell, rows.tolist())):
+            self._ledger.remove(cell)
+        if partition == 0:
+            self._leaving = {}
 
     def cell_counts(self) -> Ints:
         """How many unsealed rows each partition has."""
@@ -108,7 +117,7 @@ class Sharing:
         overdue = self.position - 4 * (ledger.size + self._partitions) - 2000
         rewriting = [partition for partition, share in self.owned.items() if share.model_from < overdue]
         if 0 in self.owned and self._has_read_back(0):
-            entries[0] = self._tend_sealed(now_ms, 0 in rewriting)
+            entries[0] = self._tend_sealed(0 in rewriting)
         elif 0 in rewriting:
             rewriting.remove(0)
         for partition in rewriting:
@@ -119,7 +128,7 @@ class Sharing:
         idle = ledger.rows[: ledger.size, statistics.OPEN] == 0
         sealing = ours & idle & ~self._in_pool()[labels[:, ARM]]
         due = (labels[:, DIRTY] > 0) | np.isin(labels[:, PARTITION], rewriting)
-        labels[:, DIRTY] = 0
+        labels[:, DIRTY], labels[ours, STORED] = 0, 1
         for row in np.flatnonzero(ours & due & ~sealing).tolist():
             cell = ledger.cell(row)
             entries.setdefault(cell.partition, []).append(self._entry(cell, row, cell.partition))
@@ -145,30 +154,29 @@ class Sharing:
         in_pool[self._pool.lineup.numbers] = True
         return in_pool
 
-    def _tend_sealed(self, now_ms: int, rewrite: bool) -> list[Entry]:
+    def _tend_sealed(self, rewrite: bool) -> list[Entry]:
         ledger, labels = self._ledger, self._ledger.labels
         sealed = np.flatnonzero(labels[:, SEAL]).tolist()
-        folding = self._foldable(now_ms) if sealed else set()
+        folding = self._foldable() if sealed else set()
         entries: list[Entry] = []
         if folding or rewrite:
-            names = {self._pool.arms.ids[arm] for arm in folding}
-            archive = ledger.folded(self._pool.lineup, names) if folding else ledger.archive
+            archive = ledger.folded(self._pool.lineup, folding) if folding else ledger.archive
             entries.append((stored.ARCHIVE_KEY, self._header(0) + archive.tobytes()))
             for row in sealed:
                 cell = ledger.cell(row)
-                if cell.arm in folding:
+                if self._pool.arms.ids[cell.arm] in folding:
                     entries.append((self._key(cell), None))
                 elif rewrite:
                     entries.append(self._entry(cell, row, 0))
         return entries
 
-    def _foldable(self, now_ms: int) -> set[int]:
+    def _foldable(self) -> set[str]:
         """Arms whose statistics are final: sealed everywhere, and known by every partition to have left."""
         labels = self._ledger.labels
         final = np.zeros(len(self._pool.arms.ids), np.bool_)
         final[labels[:, ARM]] = True
-        final[labels[(labels[:, SEAL] == 0) | (labels[:, KEEP_MS] > now_ms), ARM]] = False
-        arms = np.flatnonzero(final & ~self._in_pool()).tolist()
+        final[labels[labels[:, SEAL] == 0, ARM]] = False
+        arms = [self._pool.arms.ids[arm] for arm in np.flatnonzero(final & ~self._in_pool()).tolist()]
         self._leaving = {arm: self._leaving.get(arm, self._pool.progress) for arm in arms}
         if any(partition not in self.checkpoints for partition in range(self._partitions)):
             return set()
@@ -184,6 +192,6 @@ class Sharing:
         return stored.cell_key(cell.partition, cell.slot, cell.seal, self._pool.arms.ids[cell.arm])
 
     def _entry(self, cell: Cell, row: int, writer: int) -> Entry:
-        arms, keep_ms = self._pool.arms, self._ledger.labels.item(row, KEEP_MS)
-        record = CellRecord(keep_ms, arms.versions[cell.arm], arms.features[cell.arm], self._ledger.rows[row])
+        arms = self._pool.arms
+        record = CellRecord(arms.versions[cell.arm], arms.features[cell.arm], self._ledger.rows[row])
         return self._key(cell), self._header(writer) + stored.cell_body(record)

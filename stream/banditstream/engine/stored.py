@@ -13,7 +13,7 @@ from banditstream.errors import ClusterError, SettingsError
 FORMAT = 1
 ARCHIVE_KEY = b"archive"
 _HEADER = struct.Struct("<HHHIqq")  # format, the three fields of `Shape`, serial, event time
-_CELL = struct.Struct("<qq")  # keep until, version of the features
+_CELL = struct.Struct("<q")  # version of the features
 _NEW_MODEL = (
     "Put the settings back, or start a new model beside the old one with its own kafka.group_id and its own "
     "decisions, outcomes, model and sidecar topics (see docs/operations.md)"
@@ -54,7 +54,6 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
 
 class CellRecord(NamedTuple):
-    keep_ms: int
     features_version: int
     features: Floats
     row: Floats
@@ -73,7 +72,7 @@ def header(shape: Shape, serial: int, clock_ms: int) -> bytes:
 
 
 def cell_body(record: CellRecord) -> bytes:
-    return _CELL.pack(*record[:2]) + record.features.tobytes() + record.row.tobytes()
+    return _CELL.pack(record.features_version) + record.features.tobytes() + record.row.tobytes()
 
 
 def read_header(value: bytes, shape: Shape) -> tuple[int, int, memoryview]:
@@ -92,8 +91,8 @@ def read_header(value: bytes, shape: Shape) -> tuple[int, int, memoryview]:
 
 def read_cell(body: memoryview, shape: Shape) -> CellRecord:
     numbers = np.frombuffer(body, np.float64, offset=_CELL.size)
-    keep_ms, version = _CELL.unpack_from(body)
-    return CellRecord(keep_ms, version, numbers[: shape.arm_dim], numbers[shape.arm_dim :])
+    (version,) = _CELL.unpack_from(body)
+    return CellRecord(version, numbers[: shape.arm_dim], numbers[shape.arm_dim :])
 
 
 def read_bookmark(metadata: str) -> Bookmark | None:

@@ -1,11 +1,18 @@
 """A worker's connection to Kafka. `worker.ports.Link` states what each method promises."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from typing import Any
 
 import structlog
-from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import (
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
 from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
 from banditstream.engine.records import Outgoing
@@ -18,15 +25,22 @@ from banditstream.settings.sections import Kafka, Role
 from banditstream.worker.ports import Answer, Assignment, Commit, Interrupted
 
 _TIMEOUT_S = 10.0
+_TOPIC_PROBLEMS = {
+    KafkaError.UNKNOWN_TOPIC_OR_PART: ("missing", "run `banditstream topics create`"),
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: ("forbidden", "grant this user access to them"),
+}
 
 
 class KafkaLink:
-    """Raises `ClusterError` at once if the cluster does not answer or lacks a topic."""
+    """Raises `ClusterError` at once if the cluster does not answer or lacks a topic.
 
-    def __init__(self, kafka: Kafka) -> None:
-        self._kafka = kafka
+    Once `stopping` is true, waits for the cluster end early.
+    """
+
+    def __init__(self, kafka: Kafka, stopping: Callable[[], bool] = lambda: False) -> None:
+        self._kafka, self._stopping = kafka, stopping
         self._admin = clients.admin(kafka)
-        self._transactions = Transactions(kafka)
+        self._transactions = Transactions(kafka, stopping)
         self._readers: dict[Role, KafkaReader] = {}
         self._group: Consumer | None = None
         self._assignment: Assignment | None = None
@@ -35,22 +49,43 @@ class KafkaLink:
         try:
             self.partition_counts()
         except Interrupted as error:
-            raise ClusterError(str(error)) from None
+            if not stopping():
+                raise ClusterError(str(error)) from None
 
     def partition_counts(self) -> dict[Role, int]:
-        try:
-            topics = self._admin.list_topics(timeout=_TIMEOUT_S).topics
-        except KafkaException as error:
-            raise Interrupted(clients.unreachable(self._kafka, error)) from None
-        finally:
-            self._admin.poll(0)  # logs librdkafka's reason, such as a refused password
-        names: dict[Role, str] = {role: self._kafka.topic(role) for role in ROLES if role != "sidecar"}
-        if missing := [name for name in names.values() if name not in topics]:
-            raise ClusterError(f"topics are missing ({', '.join(missing)}): run `banditstream topics create`")
-        counts = {role: len(topics[name].partitions) for role, name in names.items()}
-        if not all(counts.values()):
-            raise Interrupted("the cluster does not know its topics' partitions yet")
+        answer = self.ask_counts()
+        while (counts := answer(0.1)) is None:
+            self._check_stopping()
         return counts
+
+    def ask_counts(self) -> Answer[dict[Role, int]]:
+        names: dict[Role, str] = {role: self._kafka.topic(role) for role in ROLES if role != "sidecar"}
+        topics = TopicCollection(list(set(names.values())))
+        futures = self._admin.describe_topics(topics, request_timeout=_TIMEOUT_S)
+
+        def answer(wait_s: float) -> dict[Role, int] | None:
+            waiting = wait(futures.values(), wait_s).not_done
+            self._admin.poll(0)  # logs librdkafka's reason, such as a refused password
+            if waiting:
+                return None
+            self._check_topics({name: error for name, each in futures.items() if (error := each.exception())})
+            counts = {role: len(futures[name].result().partitions) for role, name in names.items()}
+            if not all(counts.values()):
+                raise Interrupted("the cluster does not know its topics' partitions yet")
+            return counts
+
+        return answer
+
+    def _check_topics(self, errors: Mapping[str, Any]) -> None:
+        for code, (problem, fix) in _TOPIC_PROBLEMS.items():
+            if names := sorted(name for name, error in errors.items() if error.args[0].code() == code):
+                raise ClusterError(f"topics are {problem} ({', '.join(names)}): {fix}")
+        for error in errors.values():
+            raise Interrupted(clients.unreachable(self._kafka, error))
+
+    def _check_stopping(self) -> None:
+        if self._stopping():
+            raise Interrupted("stopping before Kafka has answered")
 
     def assignment(self, wait_s: float = 0) -> Assignment | None:
         event: Any = (self._group or self._join()).poll(wait_s)
@@ -103,6 +138,8 @@ class KafkaLink:
         (future,) = self._admin.list_consumer_group_offsets(
             request, require_stable=stable, request_timeout=_TIMEOUT_S
         ).values()
+        while wait([future], 0.1).not_done:
+            self._check_stopping()
         try:
             found = future.result().topic_partitions
             for each in found:
@@ -120,7 +157,7 @@ class KafkaLink:
             if each.offset >= 0
         }
 
-    def ask_offsets(self, role: Role, partitions: Sequence[int], end: bool) -> Answer:
+    def ask_offsets(self, role: Role, partitions: Sequence[int], end: bool) -> Answer[dict[int, int]]:
         topic = self._kafka.topic(role)
         spec = OffsetSpec.latest() if end else OffsetSpec.earliest()  # type: ignore[no-untyped-call]
         request = {TopicPartition(topic, partition): spec for partition in partitions}

@@ -16,8 +16,9 @@ from banditstream.kafka import clients
 from banditstream.settings.sections import Kafka
 from banditstream.worker.ports import Commit, Interrupted
 
-_CALL_S = 5.0
+_CALL_S = 1.0
 _RETRY_S = 20.0
+_QUEUED = 200_000  # a transaction with more records waits for the broker as it goes
 _NEEDS_AN_OPERATOR = {
     KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes to 16777216",
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "grant write access to the output topics",
@@ -28,8 +29,10 @@ _NEEDS_AN_OPERATOR = {
 
 
 class Transactions:
-    def __init__(self, kafka: Kafka) -> None:
-        self._kafka = kafka
+    """Once `stopping` is true, a call that gets no answer is given up."""
+
+    def __init__(self, kafka: Kafka, stopping: Callable[[], bool] = lambda: False) -> None:
+        self._kafka, self._stopping = kafka, stopping
         # A stable id lets a restarted worker end its predecessor's open transaction at once.
         self._id = f"{kafka.group}.{kafka.instance_id or uuid.uuid4().hex}"
         self._producer: Producer | None = None
@@ -39,7 +42,7 @@ class Transactions:
         if self._producer is None:
             producer = clients.producer(self._kafka, {"transactional.id": self._id})
             try:
-                _retrying(producer.init_transactions)
+                self._retrying(producer.init_transactions)
             except KafkaException as error:
                 raise self._failure(error) from None
             finally:
@@ -53,11 +56,15 @@ class Transactions:
         try:
             producer.begin_transaction()
             for role, keys, values, partitions in outgoing:
+                if len(producer) > _QUEUED:
+                    producer.flush(_RETRY_S)
                 deque(map(producer.produce, repeat(kafka.topic(role)), values, keys, partitions), maxlen=0)
             if membership is not None:
                 positions = [TopicPartition(kafka.topic(each.role), *each[1:]) for each in offsets]
-                _retrying(lambda wait_s: producer.send_offsets_to_transaction(positions, membership, wait_s))
-            _retrying(producer.commit_transaction)
+                self._retrying(
+                    lambda wait_s: producer.send_offsets_to_transaction(positions, membership, wait_s)
+                )
+            self._retrying(producer.commit_transaction)
         except (KafkaException, BufferError) as error:
             with suppress(KafkaException):
                 producer.abort_transaction(_CALL_S)
@@ -78,14 +85,13 @@ class Transactions:
         fix = _NEEDS_AN_OPERATOR.get(error.args[0].code())
         return ClusterError(f"{cause}; {fix}") if fix else Interrupted(cause)
 
-
-def _retrying(call: Callable[[float], None]) -> None:
-    """A call that timed out may still succeed, so it is repeated rather than aborted."""
-    deadline = time.monotonic() + _RETRY_S
-    while True:
-        try:
-            return call(_CALL_S)
-        except KafkaException as error:
-            if not error.args[0].retriable() or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
+    def _retrying(self, call: Callable[[float], None]) -> None:
+        """A call that timed out may still succeed, so it is repeated rather than aborted."""
+        deadline = time.monotonic() + _RETRY_S
+        while True:
+            try:
+                return call(_CALL_S)
+            except KafkaException as error:
+                if not error.args[0].retriable() or time.monotonic() > deadline or self._stopping():
+                    raise
+                time.sleep(0.01)

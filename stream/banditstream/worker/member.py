@@ -11,17 +11,17 @@ from banditstream.engine.decider import ServedPolicy
 from banditstream.engine.pipeline import Engine
 from banditstream.engine.records import Outgoing, unkeyed
 from banditstream.engine.sharing import Superseded
-from banditstream.errors import ClusterError
-from banditstream.settings.sections import Role, Settings
+from banditstream.settings.sections import Settings
 from banditstream.worker.following import BATCH, Follower
 from banditstream.worker.metrics import Status
-from banditstream.worker.ports import Answer, Assignment, Commit, Interrupted, Link
+from banditstream.worker.ports import Assignment, Commit, Interrupted, Link
 from banditstream.worker.restore import Claim, Restore
+from banditstream.worker.watch import INPUTS, Watch, checked_counts
 
 _CLOSE_LIMIT = 100_000
 _CLICK_LIMIT = 50_000
 _SERVED_SCORES = 2_000_000  # a served policy scores every arm for a whole batch at once
-_SLOW_CHECK_S = 5.0
+_FROZEN_S = 600.0  # well under the hour for which the model topic keeps its tombstones
 
 
 class Clock(Protocol):
@@ -52,16 +52,20 @@ class Member:
         self.status = Status(clock.monotonic)
         self.follower: Follower | None = None
         self._settings, self._link, self._clock = settings, link, clock
-        self._accept_loss, self._stopping, self._policy = accept_loss, stopping, policy
+        self._stopping, self._policy = stopping, policy
+        self._accepted_ms = self._now_ms() if accept_loss else None
         self._assignment: Assignment | None = None  # set once its partitions are restored
         self._restoring: Assignment | None = None
         self._claims: dict[int, Claim] = {}
-        self._questions: dict[Role, tuple[int, Answer]] = {}
-        self._next_tick = self._next_slow_check = 0.0
+        self._watch = Watch(settings, link, self.status)
+        self._next_tick = 0.0
+        self._model_read_s = clock.time()
 
     def step(self) -> None:
         self.status.beat()
         try:
+            if self.follower and self._clock.time() > self._model_read_s + _FROZEN_S:
+                raise Interrupted("this worker stood still for so long that it may have missed deletions")
             assignment = self._link.assignment(0 if self._assignment else 0.05)
             if assignment != self._assignment:
                 self._assignment, self.status.serving = None, False
@@ -75,6 +79,8 @@ class Member:
             pass
         except (Interrupted, Superseded) as error:
             # Kafka has everything that was committed, so rolling back is the same as starting.
+            if self._stopping():
+                return
             cause = str(error) or "another worker has taken over a partition"
             structlog.get_logger().warning("restoring from Kafka after a failure", cause=cause)
             self.follower, self._assignment, self._claims = None, None, {}
@@ -94,10 +100,11 @@ class Member:
     def _take(self, assignment: Assignment) -> None:
         """Keep the partitions that nobody else has touched, and restore the rest."""
         began, self._restoring = self._clock.monotonic(), assignment
-        counts = self._partition_counts()
+        counts = checked_counts(self._settings.kafka, self._link.partition_counts())
         if self.follower is None or self.follower.engine.partitions != counts["impressions"]:
             self.follower, self._claims = None, {}
             engine = Engine(self._settings, counts["impressions"])
+            self._model_read_s = self._clock.time()
             self.follower = Follower(self._link, engine, counts["arms"], self._breathe)
         follower, engine = self.follower, self.follower.engine
         while (committed := self._link.committed("impressions", assignment.partitions, stable=True)) is None:
@@ -106,18 +113,19 @@ class Member:
         for partition, claim in list(self._claims.items()):
             if claim.committed is None or committed.get(partition) != claim.committed:
                 engine.release(partition)
+                engine.sharing.forget_unstored(partition)
                 del self._claims[partition]
-        if self._accept_loss and not engine.unchecked:
+        if self._accepted_ms is not None and not engine.unchecked:
             everywhere = range(engine.partitions)
-            ends = {role: follower.offsets(role, everywhere, end=True) for role in _INPUTS}
-            engine.unchecked = {role: np.array([ends[role][each] for each in everywhere]) for role in _INPUTS}
+            ends = {role: follower.offsets(role, everywhere, end=True) for role in INPUTS}
+            engine.unchecked = {role: np.array([ends[role][each] for each in everywhere]) for role in INPUTS}
         new = [partition for partition in assignment.partitions if partition not in self._claims]
-        self._claims |= Restore(follower, committed, self._accept_loss).run(new, self._now_ms())
+        self._claims |= Restore(follower, committed, self._accepted_ms).run(new, self._now_ms())
         self._link.reader("impressions").seek(
             {p: claim.impressions_next for p, claim in self._claims.items()}
         )
         self._link.reader("clicks").seek({p: claim.clicks_next for p, claim in self._claims.items()})
-        self._questions, self._restoring = {}, None
+        self._watch, self._restoring = Watch(self._settings, self._link, self.status), None
         self._tick(follower)  # a partition has a checkpoint before it has a decision
         self._assignment, self.status.serving = assignment, True
         self.status.heard_from_kafka()
@@ -129,20 +137,6 @@ class Member:
             arms=len(engine.pool.lineup.ids),
             seconds=round(self._clock.monotonic() - began, 3),
         )
-
-    def _partition_counts(self) -> dict[Role, int]:
-        counts = self._link.partition_counts()
-        roles: tuple[Role, ...] = (*_INPUTS, "decisions", "outcomes")
-        if (
-            counts["clicks"] != counts["impressions"]
-            or min(map(counts.__getitem__, roles)) < counts["clicks"]
-        ):
-            listed = ", ".join(f"{self._settings.kafka.topic(role)} has {counts[role]}" for role in roles)
-            raise ClusterError(
-                f"the partition counts differ ({listed}), so clicks would miss their impressions: "
-                "give these topics the same number of partitions"
-            )
-        return counts
 
     def _decide(self, follower: Follower) -> None:
         """The fast path: one batch of impressions, whose decisions commit with its offsets."""
@@ -164,10 +158,11 @@ class Member:
     def _tick(self, follower: Follower) -> None:
         """The slow path: outcomes, statistics and click offsets commit together, or not at all."""
         engine, now_ms = follower.engine, self._now_ms()
-        impressions, clicks = map(self._link.reader, _INPUTS)
+        impressions, clicks = map(self._link.reader, INPUTS)
         # 1. Take in what the other workers have learned.
         follower.poll_arms()
         follower.poll_model()
+        self._model_read_s = now_ms / 1000
         engine.decider.policy = self._policy()
         # 2. Join clicks. While memory is full they are always read, or nothing could ever close.
         ahead = engine.crowded and not engine.full
@@ -177,7 +172,7 @@ class Member:
             claim.impressions_next = int(impressions.positions[partition])
             claim.clicks_next = int(clicks.positions[partition])
         # 3. Close the windows that the broker's answers prove complete, and learn from them.
-        self._note_progress(engine, now_ms)
+        self._watch.look(engine, self._claims, now_ms)
         outcomes = engine.close(_CLOSE_LIMIT)
         # 4. Commit.
         offsets = {p: claim.offsets(engine.joins[p].windows.head) for p, claim in self._claims.items()}
@@ -191,38 +186,6 @@ class Member:
         )
         self._next_tick = self._clock.monotonic() + (0 if behind else self._settings.worker.checkpoint_s)
 
-    def _note_progress(self, engine: Engine, now_ms: int) -> None:
-        """Use the end offsets asked for at an earlier tick, and ask again. No answer means no progress."""
-        for role, (asked_ms, answer) in list(self._questions.items()):
-            try:
-                if (ends := answer(0)) is None:
-                    continue
-                self._use_ends(engine, role, ends, asked_ms)
-            except Interrupted as error:
-                structlog.get_logger().warning("a topic is unreachable", topic=role, cause=str(error))
-            del self._questions[role]
-        roles: list[Role] = list(_INPUTS)
-        if self._clock.monotonic() >= self._next_slow_check:
-            self._next_slow_check = self._clock.monotonic() + _SLOW_CHECK_S
-            roles.append("decisions")
-        for role in roles:
-            if role not in self._questions:
-                self._questions[role] = now_ms, self._link.ask_offsets(role, list(self._claims), end=True)
-
-    def _use_ends(self, engine: Engine, role: Role, ends: dict[int, int], asked_ms: int) -> None:
-        if role == "decisions":
-            for partition, claim in self._claims.items():
-                if engine.tails[partition] > claim.marks[-1][0]:
-                    claim.marks.append((int(engine.tails[partition]), ends[partition]))
-            return
-        positions = self._link.reader(role).positions
-        self.status.lag[role] = sum(max(0, end - int(positions[each])) for each, end in ends.items())
-        if role == "impressions":
-            self.status.heard_from_kafka()
-        for partition, join in engine.joins.items():
-            if positions[partition] >= ends[partition]:
-                (join.clicks if role == "clicks" else join.impressions).caught_up(asked_ms)
-
     def _commit(
         self, engine: Engine, outgoing: Sequence[Outgoing], partitions: Iterable[int], offsets: list[Commit]
     ) -> None:
@@ -235,6 +198,3 @@ class Member:
         self._link.commit(outgoing, offsets)
         self.status.committed(engine.counts, self._clock.monotonic() - began)
         engine.counts.clear()
-
-
-_INPUTS: tuple[Role, Role] = ("impressions", "clicks")

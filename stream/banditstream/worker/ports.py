@@ -1,7 +1,7 @@
 """What a worker needs from Kafka. `kafka.link` provides it; so does the fault simulation in the tests."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from banditstream.arrays import Ints
 from banditstream.engine.records import Outgoing, Records
@@ -38,13 +38,17 @@ class Reader(Protocol):
         """Raises `Interrupted` when a position is no longer in the log."""
 
 
+_Value = TypeVar("_Value")
 # Gives None while the broker has not answered, and raises `Interrupted` if it will not.
-Answer = Callable[[float], dict[int, int] | None]
+Answer = Callable[[float], _Value | None]
 
 
 class Link(Protocol):
     def partition_counts(self) -> dict[Role, int]:
         """Raises `ClusterError` when a topic does not exist."""
+
+    def ask_counts(self) -> Answer[dict[Role, int]]:
+        """`partition_counts`, without waiting."""
 
     def assignment(self, wait_s: float = 0) -> Assignment | None:
         """Take part in the group. None during a rebalance."""
@@ -52,7 +56,7 @@ class Link(Protocol):
     def committed(self, role: Role, partitions: Sequence[int], stable: bool) -> dict[int, Commit] | None:
         """The group's offsets, where it has any. With `stable`, None while a transaction may change them."""
 
-    def ask_offsets(self, role: Role, partitions: Sequence[int], end: bool) -> Answer:
+    def ask_offsets(self, role: Role, partitions: Sequence[int], end: bool) -> Answer[dict[int, int]]:
         """Ask for each partition's first offset or its end, which includes open transactions."""
 
     def reader(self, role: Role) -> Reader:

@@ -9,13 +9,13 @@ import numpy as np
 import structlog
 
 from banditstream.engine import stored
-from banditstream.engine.decisions import FLAGS, LOST, Decision, Decisions
+from banditstream.engine.decisions import DECIDED, FLAGS, LOST, Decision, Decisions
 from banditstream.engine.pipeline import Offsets
 from banditstream.engine.records import Records
 from banditstream.engine.stored import Bookmark
 from banditstream.errors import ClusterError
 from banditstream.worker.following import Follower
-from banditstream.worker.ports import Commit
+from banditstream.worker.ports import Commit, Interrupted
 
 _decode = msgspec.json.Decoder(Decision).decode
 
@@ -51,9 +51,10 @@ class _Plan:
 class Restore:
     """Reading may be given up at any wait; the engine changes only in the last step."""
 
-    def __init__(self, follower: Follower, committed: dict[int, Commit], accept_loss: bool) -> None:
+    def __init__(self, follower: Follower, committed: dict[int, Commit], accepted_ms: int | None) -> None:
+        """`accepted_ms` is when an operator accepted loss, if one did."""
         self._follower, self._engine = follower, follower.engine
-        self._committed, self._accept_loss = committed, accept_loss
+        self._committed, self._accepted_ms = committed, accepted_ms
         self._ranges: dict[str, dict[int, range]] = {}
 
     def run(self, partitions: Sequence[int], now_ms: int) -> dict[int, Claim]:
@@ -73,7 +74,11 @@ class Restore:
         return {partition: plan.claim for partition, plan in plans.items()}
 
     def _lost(self, partition: int, what: str) -> None:
-        if not self._accept_loss:
+        # To a worker that was evicted during its restore, the next owner's progress looks like damage.
+        committed = self._follower.link.committed("impressions", [partition], stable=True)
+        if committed is None or committed.get(partition) != self._committed.get(partition):
+            raise Interrupted(f"another worker has taken over partition {partition}")
+        if self._accepted_ms is None:
             raise ClusterError(
                 f"partition {partition}: {what}. To go on with what is left, start the workers once with "
                 "--accept-loss (see docs/operations.md)"
@@ -89,8 +94,7 @@ class Restore:
         impressions, clicks, decisions = (ranges[partition] for ranges in self._ranges.values())
         start = 0 if kafka.start_at == "earliest" else -1
         claim = Claim(commit.offset if commit else impressions[start], clicks[start], deque(), commit)
-        position = self._engine.sharing.position
-        plan = _Plan(claim, bookmark or Bookmark(model_from=position, decisions_from=decisions[-1]))
+        plan = _Plan(claim, bookmark or Bookmark(decisions_from=decisions[-1]))
 
         if checkpoint and not bookmark:
             self._lost(
@@ -109,7 +113,7 @@ class Restore:
                 partition, f"its state is missing from {kafka.topic('model')}, which was emptied or cut"
             )
             serial = max(bookmark.serial, checkpoint.bookmark.serial if checkpoint else 0)
-            plan.bookmark = msgspec.structs.replace(bookmark, serial=serial, model_from=position)
+            plan.bookmark = msgspec.structs.replace(bookmark, serial=serial, model_from=0)
             plan.abandoned = True
         if checkpoint:
             claim.clicks_next = checkpoint.clicks_next
@@ -192,6 +196,9 @@ class Restore:
 
     def _adopt(self, partition: int, plan: _Plan) -> None:
         bookmark = plan.bookmark
+        if self._accepted_ms is not None and plan.tail_known and plan.tables:
+            # Windows left open by a stopped group may have had their clicks sent to other partitions.
+            plan.abandoned |= bool(plan.tables[-1].numbers[-1, DECIDED] < self._accepted_ms)
         if plan.abandoned:
             # Numbering goes on from the last decision, whichever of the earlier ones survive.
             tail = max(bookmark.tail, bookmark.head + plan.found)

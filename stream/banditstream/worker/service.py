@@ -32,7 +32,7 @@ def run_worker(
             "buckets.deploy_policy is set, but buckets.deploy is 0, so nobody would be served"
         )
     policy = PolicyFile(Path(buckets.deploy_policy), spec) if buckets.deploy_policy else lambda: None
-    with closing(KafkaLink(settings.kafka)) as link:
+    with closing(KafkaLink(settings.kafka, stop.is_set)) as link:
         member = Member(settings, link, time, accept_loss=accept_loss, stopping=stop.is_set, policy=policy)
         with closing(
             web.serve(member.status.routes(), listen.host, listen.port, listen.ports_to_try)

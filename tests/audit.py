@@ -1,0 +1,216 @@
+"""Checks a deployment's committed records against the contract. It shares no logic with the engine."""
+
+import json
+from collections import Counter, defaultdict
+
+import numpy as np
+import orjson
+
+from banditstream.model import statistics
+from banditstream.model.archive import Archive
+
+TOLERANCE = 1e-8
+
+
+def _parsed(value):
+    """The event, or None if it is plainly unusable."""
+    try:
+        event = orjson.loads(value or b"")
+    except orjson.JSONDecodeError:
+        return None
+    return event if isinstance(event, dict) and "id" in event else None
+
+
+class Audit:
+    """`read(role)` gives a topic's committed (partition, offset, value), in order within each partition.
+
+    Every event must carry its `ts`. `delayed` holds the ids whose clicks reached Kafka after window and
+    grace had passed, which may earn nothing. `vector` turns a context into its list of numbers.
+    """
+
+    def __init__(self, read, settings, delayed=(), vector=lambda context: context):
+        self.counts, self.faults, self.examples = Counter(), Counter(), []
+        self._settings, self._delayed, self._vector = settings, delayed, vector
+        self._learned = defaultdict(list)  # (arm, slot) -> blocks of rows: time, reward, context
+        self._letters = {}
+        for *_, value in read("dead_letters"):
+            letter = json.loads(value)
+            place = letter["topic"], letter["partition"], letter["offset"]
+            self._expect(place not in self._letters, "doubled dead letter", letter)
+            self._letters[place] = letter["cause"]
+        self.counts["dead_letters"] = len(self._letters)
+        self._features, self._retired = {}, set()
+        for arm in self._usable("arms", read("arms")):
+            if arm.get("retired") or "expires" in arm:
+                self._retired.add(str(arm["id"]))
+            if "features" in arm:
+                self._features[str(arm["id"])] = np.array(arm["features"])
+        self._clicks = defaultdict(list)  # across partitions, so that a misplaced click shows
+        for click in self._usable("clicks", read("clicks")):
+            self._clicks[str(click["id"])].append(click)
+        partitions = defaultdict(lambda: ([], [], []))
+        for column, role in enumerate(("impressions", "decisions", "outcomes")):
+            for record in read(role):
+                partitions[record[0]][column].append(record)
+        while partitions:
+            self._partition(*partitions.popitem()[1])
+
+    def _expect(self, holds, fault, example):
+        if not holds:
+            self.faults[fault] += 1
+            self.examples += [f"{fault}: {example}"] * (self.faults[fault] <= 2)
+
+    def _usable(self, role, records):
+        topic = self._settings.kafka.topic(role)
+        for partition, offset, value in records:
+            self.counts[role] += 1
+            event, cause = _parsed(value), self._letters.get((topic, partition, offset))
+            if event is None:
+                self._expect(cause, "lost dead letter", (role, partition, offset))
+            elif cause is None:
+                yield event
+            else:
+                self._expect("pool" in cause or "slots" in cause, "sound event rejected", (event, cause))
+
+    def _partition(self, impressions, decisions, outcomes):
+        decisions, outcomes = ([orjson.loads(v) for *_, v in each] for each in (decisions, outcomes))
+        self.counts.update(decisions=len(decisions), outcomes=len(outcomes))
+        join = self._settings.join
+        # Decisions keep the order of their impressions, less repeats.
+        latest, matched = {}, 0
+        for event in self._usable("impressions", impressions):
+            name, decision = str(event["id"]), decisions[matched] if matched < len(decisions) else {}
+            if [decision.get(key) for key in ("id", "ts", "context")] != [
+                name,
+                event["ts"],
+                event["context"],
+            ]:
+                self._expect(name in latest, "lost decision", event)
+                continue
+            early = name in latest and decision["decided"] < latest[name] + 1000 * join.window_s
+            self._expect(not early, "doubled decision", decision)
+            stale = decision["decided"] - event["ts"] > 1000 * join.max_decision_delay_s
+            self._expect(
+                decision.get("stale", False) == (stale and "shown" not in event), "wrong staleness", decision
+            )
+            latest[name], matched = event["ts"], matched + 1
+        for decision in decisions[matched:]:
+            self._expect(False, "doubled decision", decision)
+
+        awaited = {(decision["id"], decision["seq"]): decision for decision in decisions}
+        closed, learned = set(), defaultdict(list)
+        for outcome in outcomes:
+            rewards, excluded = outcome.pop("rewards"), outcome.pop("excluded", None)
+            decision = awaited.pop((outcome["id"], outcome["seq"]), None)
+            self._expect(decision == outcome, "altered outcome" if decision else "doubled outcome", outcome)
+            self._check_rewards(outcome, rewards, excluded, outcome["id"] in closed)
+            closed.add(outcome["id"])
+            self.counts[excluded or "counted"] += 1
+            self.counts["rewarded"] += any(rewards)
+            self.counts[outcome["bucket"]] += 1
+            if not excluded and outcome["bucket"] != "deploy":
+                self.counts["learned"] += 1
+                time, context = min(outcome["ts"], outcome["decided"]), self._vector(outcome["context"])
+                for slot, arm in enumerate(outcome["arms"]):
+                    learned[arm, slot].append([time, rewards[slot], *context])
+        for decision in awaited.values():
+            self._expect(False, "lost outcome", decision)
+        for cell, rows in learned.items():
+            self._learned[cell].append(np.array(rows))
+
+    def _check_rewards(self, outcome, rewards, excluded, reused):
+        """A click belongs to the first decision of its id in whose window it falls."""
+        end, arms = outcome["ts"] + 1000 * self._settings.join.window_s, outcome["arms"]
+        clicks = self._clicks.pop(outcome["id"], [])
+        if later := [click for click in clicks if click["ts"] > end]:
+            self._clicks[outcome["id"]] = later
+        earned, hidden = [[0.0] for _ in arms], False
+        for click in clicks:
+            arm = click.get("arm", arms[0] if len(arms) == 1 else None)
+            if click["ts"] <= end and click.get("shown") is False:
+                hidden = True
+            elif click["ts"] <= end and arm in arms:
+                earned[arms.index(arm)].append(click.get("reward", 1.0))
+        reason = "stale" if outcome.get("stale") else "not_shown" if hidden else None
+        if excluded == "lost":
+            right = True
+        elif reused or outcome["id"] in self._delayed:
+            right = all(map(list.__contains__, earned, rewards)) and (excluded == reason or not excluded)
+        else:
+            right = rewards == list(map(max, earned)) and excluded == reason
+        self._expect(right, "wrong reward", (outcome, rewards, excluded, clicks))
+
+    def check(self):
+        assert not self.faults, "\n".join([str(dict(self.faults)), *self.examples])
+        assert not self.counts["lost"], f"{self.counts['lost']} windows were given up"
+        return self
+
+    def check_model(self, engine):
+        """Compare the model that `engine` has read with the outcomes. Returns the largest error."""
+        assert engine.sharing.learned == self.counts["learned"], "the count of outcomes learned is wrong"
+        spec, totals = engine.ledger.spec, engine.ledger.totals(engine.pool.lineup)
+        assert not totals.rows[:, statistics.OPEN].any(), "the model still counts open windows"
+        sums = self._sums(spec, engine.ledger.clock_ms)
+        single = all(slot == 0 for _, slot in sums)
+        error = self._statistics_error(spec, totals, sums, single)
+        if single and spec.half_life_s is None and spec.ridge and not self.counts["shadow"]:
+            error = max(error, self._solve_error(spec, engine.model(), sums))
+        assert error <= TOLERANCE, f"the stored model is {error:.3g} away from the outcomes"
+        return error
+
+    def _sums(self, spec, clock_ms):
+        """For each arm and slot, the weighted moments of (1, reward, context)."""
+        sums = {}
+        for cell, blocks in self._learned.items():
+            rows = np.concatenate(blocks)
+            weights = 0.5 ** ((clock_ms - rows[:, 0]) / 1000 / (spec.half_life_s or np.inf))
+            rows[:, 0] = 1
+            sums[cell] = (rows * weights[:, None]).T @ rows
+        return sums
+
+    def _statistics_error(self, spec, totals, sums, single):
+        """Arms that never retired must match one by one. Folding rescales later slots, but not the first."""
+        dim = spec.context_dim
+        found = defaultdict(lambda: np.zeros(totals.rows.shape[1]))
+        for arm, slot, row in zip(totals.row_arm, totals.row_slot, totals.rows, strict=True):
+            found[totals.arms[arm], slot] += row
+        nothing = np.zeros((dim + 2, dim + 2))
+        kept = [cell for cell in {*found, *sums} if cell[0] not in self._retired]
+        pairs = [(found[cell], sums.get(cell, nothing)) for cell in kept]
+        if single:
+            pairs.append(
+                (totals.rows.sum(axis=0) + Archive(spec, totals.archive).row, sum(sums.values(), nothing))
+            )
+        errors = [0.0]
+        for row, moments in pairs:
+            gram, b = statistics.unpack(row, dim)
+            ours = np.hstack([row[statistics.COUNT], row[statistics.REWARD], b, gram.ravel()])
+            right = np.hstack([moments[0, :2], moments[1, 2:], moments[2:, 2:].ravel()])
+            errors.append(np.abs(ours - right).max() / max(1.0, np.abs(right).max()))
+        return float(np.max(errors))
+
+    def _solve_error(self, spec, model, sums):
+        """One ridge regression over the shared coefficients and those of every arm that was ever shown."""
+        dim, shared = spec.context_dim, spec.context_dim * spec.arm_dim
+        arms = sorted({arm for arm, _ in sums} | set(model.arms))
+        precision = np.diag([spec.shared_ridge] * shared + [spec.ridge] * dim * len(arms)).astype(float)
+        target, places = np.zeros(len(precision)), {}
+        for number, arm in enumerate(arms):
+            features = self._features[arm] if shared else np.zeros(0)
+            at = np.r_[:shared, shared + number * dim : shared + (number + 1) * dim]
+            lift = np.vstack([np.kron(np.eye(dim), features[:, None]), np.eye(dim)])
+            places[arm] = at, lift
+            if (moments := sums.get((arm, 0))) is not None:
+                precision[np.ix_(at, at)] += lift @ moments[2:, 2:] @ lift.T
+                target[at] += lift @ moments[1, 2:]
+        covariance = np.linalg.inv(precision)
+        coefficients = np.linalg.solve(precision, target)
+        probes = np.random.default_rng(0).random((2 * dim, dim))
+        means, widths = model.score(probes)
+        errors = [0.0]
+        for column, arm in enumerate(model.arms):
+            at, lift = places[arm]
+            rows = probes @ lift.T
+            width = np.sqrt(np.einsum("ni,ij,nj->n", rows, covariance[np.ix_(at, at)], rows))
+            errors += [*abs(means[:, column] - rows @ coefficients[at]), *abs(widths[:, column] - width)]
+        return float(np.max(errors))

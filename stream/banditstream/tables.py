@@ -78,7 +78,7 @@ def read_layout(path: Path, expected: Sequence[str] = ()) -> Layout:
     headers = [
         at
         for at, (_, cells) in enumerate(records)
-        if sum(map(bool, cells)) > used // 2 or wanted.intersection(map(key, cells))
+        if (len(cells) >= used and sum(map(bool, cells)) > used // 2) or wanted.intersection(map(key, cells))
     ]
     first = max(headers, key=lambda at: len(wanted.intersection(map(key, records[at][1]))), default=0)
     line, columns = records[first]
@@ -136,14 +136,15 @@ def _usual_width(records: list[tuple[int, list[str]]]) -> int:
     return max(widths, key=lambda width: (widths[width] * (width > 1), width), default=0)
 
 
-def _regularity(sample: list[str], separator: str) -> tuple[int, int]:
-    """How many rows this separator splits into the same number of cells, and that number."""
+def _regularity(sample: list[str], separator: str) -> tuple[float, int, int]:
+    """Higher for a separator that splits the rows evenly, leaves fewer quotes in cells, and finds more."""
     try:
         records = list(_records(sample, separator))
     except csv.Error:  # a wide row, unsplit, is one overlong cell
-        return 0, 0
+        return 0, 0, 0
     width = _usual_width(records)
-    return sum(len(cells) == width > 1 for _, cells in records), width
+    even = sum(len(cells) == width > 1 for _, cells in records) / max(len(records), 1)
+    return even, -sum(cell.count('"') for _, cells in records for cell in cells), width
 
 
 def _uses_decimal_comma(cells: list[str], separator: str) -> bool:

@@ -94,7 +94,13 @@ def command(
 
     settings = start(config)
     if table:
-        events = table_events(settings, read_labelled(table, label), slots, seed)
+        labelled = read_labelled(table, label)
+        click.echo(
+            f"{table}: {len(labelled.labels):,} rows, {len(labelled.classes):,} classes, "
+            f"{len(labelled.columns):,} feature columns",
+            err=True,
+        )
+        events = table_events(settings, labelled, slots, seed)
     else:
         events = site_events(settings, Site(slots=slots, **site), seed)
     delay_s = default_click_delay_s(settings.join) if click_delay is None else click_delay

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -53,7 +54,10 @@ def _work(settings: Settings, demo: Connection) -> None:
     logs.configure(settings.log.level)
     from banditstream.worker.service import run_worker
 
-    run_worker(settings, threading.Event(), on_ready=lambda: demo.send_bytes(b"ready"))
+    try:
+        run_worker(settings, threading.Event(), on_ready=lambda: demo.send_bytes(b"ready"))
+    except BanditStreamError as error:
+        sys.exit(f"Worker: {error}")
 
 
 class Sidecar:

@@ -171,8 +171,8 @@ def encoders(settings: Settings) -> tuple[Encoder, Encoder]:
 def model_spec(settings: Settings) -> ModelSpec:
     """The model that these settings describe, with its dimensions worked out."""
     context, arm = encoders(settings)
-    dimensions = {"context_dim": context.dim, "arm_dim": arm.dim}
-    return ModelSpec(**msgspec.structs.asdict(settings.model) | dimensions)
+    model = msgspec.structs.replace(settings.model, context_dim=context.dim, arm_dim=arm.dim)
+    return ModelSpec(**msgspec.structs.asdict(model))
 
 
 def _conjoint(path: Path) -> tuple[Encoder, Encoder]:

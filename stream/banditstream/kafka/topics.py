@@ -6,7 +6,12 @@ from contextlib import contextmanager
 from typing import NamedTuple, get_args
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, ClusterMetadata, ConfigResource, ResourceType
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    ClusterMetadata,
+    ConfigResource,
+    ResourceType,
+)
 from confluent_kafka.cimpl import NewTopic
 
 from banditstream.errors import ClusterError, SettingsError
@@ -157,7 +162,7 @@ def partitions_of(consumer: Consumer, kafka: Kafka, role: Role) -> list[TopicPar
         topic = consumer.list_topics(name, timeout=10).topics[name]
     except KafkaException as error:
         consumer.poll(0)
-        raise _unreachable(kafka, error) from None
+        raise ClusterError(clients.unreachable(kafka, error)) from None
     if topic.error is not None:
         raise ClusterError(
             f"{name}: {clients.describe(kafka, topic.error)}. Run `banditstream topics create`"
@@ -190,18 +195,11 @@ def _admin(kafka: Kafka, purpose: str) -> Iterator[tuple[AdminClient, ClusterMet
         cluster = admin.list_topics(timeout=10)
     except KafkaException as error:
         admin.poll(0)  # logs librdkafka's reason, such as a refused password
-        raise _unreachable(kafka, error) from None
+        raise ClusterError(clients.unreachable(kafka, error)) from None
     try:
         yield admin, cluster
     except KafkaException as error:
         raise ClusterError(f"could not {purpose}: {clients.describe(kafka, error)}") from None
-
-
-def _unreachable(kafka: Kafka, error: KafkaException) -> ClusterError:
-    return ClusterError(
-        f"no answer from Kafka at {kafka.bootstrap_servers} ({clients.describe(kafka, error)}): "
-        "check kafka.bootstrap_servers, and the TLS and SASL settings in [kafka.client]"
-    )
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import orjson
 import structlog
@@ -12,9 +12,10 @@ from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Messag
 
 from banditstream.errors import ClusterError
 from banditstream.kafka import clients
+from banditstream.kafka.sender import Sender
 from banditstream.kafka.topics import partitions_of
 from banditstream.settings.sections import Kafka, Role
-from banditstream.simulate.events import Record, retirement
+from banditstream.simulate.events import retirement
 from banditstream.simulate.readers import Readers
 
 _BATCH = 2000
@@ -70,7 +71,7 @@ def run_readers(
                 structlog.get_logger().warning("no decisions are arriving; is `banditstream worker` running?")
                 warned = True
             on_step()
-        link.send("clicks", readers.due_clicks(2**62), wait=True)  # after a stop, no earned click is dropped
+        link.send("clicks", readers.due_clicks(2**62))  # after a stop, no earned click is dropped
         link.flush()
     except KafkaException as error:
         raise ClusterError(f"the simulated readers stopped: {clients.describe(kafka, error)}") from None
@@ -82,17 +83,9 @@ def _now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-class _Link:
+class _Link(Sender):
     def __init__(self, kafka: Kafka) -> None:
-        self._kafka = kafka
-        self._failures: list[KafkaError] = []
-        self._producer = clients.producer(
-            kafka,
-            {
-                "delivery.report.only.error": True,
-                "on_delivery": lambda error, _: self._failures.append(error),
-            },
-        )
+        super().__init__(kafka)
         self._consumer = clients.consumer(
             kafka, {"enable.partition.eof": True, "auto.offset.reset": "earliest"}
         )
@@ -116,36 +109,12 @@ class _Link:
             partition.offset = self._consumer.get_watermark_offsets(partition, timeout=30)[1]
         self._consumer.assign(partitions["decisions"])
 
-    def send(self, role: Role, records: Iterable[Record], wait: bool = False) -> int:
-        topic, produce, count = self._kafka.topic(role), self._producer.produce, 0
-        for key, value in records:
-            try:
-                produce(topic, value, key)
-            except BufferError:
-                self.flush()
-                produce(topic, value, key)
-            count += 1
-        if wait and count:
-            self.flush()
-        self._producer.poll(0)
-        self._check()
-        return count
-
-    def flush(self) -> None:
-        if left := self._producer.flush(_GIVE_UP_AFTER_S):
-            raise ClusterError(f"Kafka did not take {left:,} records in {_GIVE_UP_AFTER_S:.0f} s")
-        self._check()
-
     def decisions(self, wait_s: float) -> list[bytes]:
         messages = self._consumer.consume(2 * _BATCH, wait_s)
         return [value for message in messages if not _is_notice(message) and (value := message.value())]
 
     def close(self) -> None:
         self._consumer.close()
-
-    def _check(self) -> None:
-        if self._failures:
-            raise KafkaException(self._failures[0])
 
     def _arms(self, partitions: list[TopicPartition]) -> Iterator[tuple[str, bool | None]]:
         """Each record's arm, and whether it is simulated; None when it leaves the pool."""

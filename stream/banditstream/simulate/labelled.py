@@ -1,5 +1,8 @@
 """A labelled table as traffic: each class is an arm, and a row clicks only on its own class."""
 
+import re
+import unicodedata
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +15,7 @@ from banditstream.simulate.source import Source, Visits
 
 _MAX_CLASSES = 10_000
 _MAX_WIDTH = 1023
+_WITH_UNIT = re.compile(r"([$€£¥]?)\s*([-+]?[\d.,]+)\s*([^\d\s]{0,5})")
 
 Column = list[float | None] | list[str | None]
 
@@ -58,9 +62,13 @@ def read_labelled(path: Path, label: str | None = None) -> LabelledTable:
     if not numbered or len(named) < 2:
         raise InputError(f"{path} needs rows with a label and at least one feature")
     lines = [line for line, _ in numbered]
-    cells = list(zip(*(row for _, row in numbered), strict=True))
+    cells = [_one_spelling(column) for column in zip(*(row for _, row in numbered), strict=True)]
     if "" in cells[target]:
         raise InputError(f"{path}, line {lines[cells[target].index('')]}: {layout.columns[target]} is empty")
+    if cells[target].index(last := cells[target][-1]) == len(lines) - 1 and last.casefold().startswith(
+        "total"
+    ):
+        raise InputError(f"{path}, line {lines[-1]}: this looks like a row of totals; remove it")
     classes, labels = np.unique(cells[target], return_inverse=True)
     if not 2 <= len(classes) <= _MAX_CLASSES:
         raise InputError(
@@ -71,9 +79,25 @@ def read_labelled(path: Path, label: str | None = None) -> LabelledTable:
     return LabelledTable(classes.tolist(), labels, columns)
 
 
-def _column(layout: tables.Layout, at: int, cells: tuple[str, ...], lines: list[int]) -> Column:
+def _one_spelling(cells: tuple[str, ...]) -> list[str]:
+    """Words that differ only in case or Unicode form take their commonest spelling; letters do not."""
+    commonest: dict[str, str] = {}
+    spelling = {}
+    for cell, _ in Counter(cells).most_common():
+        word = unicodedata.normalize("NFKC", cell)
+        spelling[cell] = commonest.setdefault(word.casefold() if len(word) > 1 else word, cell)
+    return [spelling[cell] for cell in cells]
+
+
+def _column(layout: tables.Layout, at: int, cells: list[str], lines: list[int]) -> Column:
     present = {cell for cell in set(cells) if not tables.is_missing(cell)}
-    numbers = {cell: number for cell in present if (number := layout.number(cell)) is not None}
+    amounts = {cell: match for cell in present if (match := _WITH_UNIT.fullmatch(cell))}
+    one_unit = len(amounts) == len(present) and len({match.group(1, 3) for match in amounts.values()}) == 1
+    numbers = {
+        cell: number
+        for cell in present
+        if (number := layout.number(amounts[cell][2] if one_unit else cell)) is not None
+    }
     if len(numbers) == len(present):
         return [numbers.get(cell) for cell in cells]
     if 2 * sum(cell in numbers for cell in cells) > len(cells) and len(numbers) > 2 * len(

@@ -81,8 +81,7 @@ class Readers:
     def see(self, values: Sequence[bytes], now_ms: int) -> None:
         """Take in decision records. Those that answer someone else's impressions are passed over."""
         prefix = self.events.id_prefix
-        marker = prefix.encode()
-        decisions = [_DECODE(value) for value in values if marker in value]
+        decisions = [decision for decision in map(_DECODE, values) if decision.id.startswith(prefix)]
         self.counts.decisions += len(decisions)
         if self._shadow:
             return

@@ -1,0 +1,52 @@
+import tomllib
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from banditstream.features.encoders import Named
+from banditstream.features.schema import propose, to_toml
+
+
+def test_a_proposal_fits_each_kind_of_field():
+    rng = np.random.default_rng(0)
+    samples = [
+        {
+            "age": None if row % 9 == 0 else int(rng.integers(18, 80)),
+            "city": f"c{row % 90}",
+            "device": ["phone", "tv"][row % 2],
+            "member": row % 3 == 0,
+            "nested": {"a": 1},
+            "seen": 1.7e9 + rng.normal() * 1000,
+            "spent": rng.lognormal(3, 2),
+            "tags": ["x", "y"][: row % 3],
+        }
+        for row in range(500)
+    ]
+    table = propose(samples)
+    assert {name: table[name] for name in ("city", "device", "member", "tags")} == {
+        "city": "hashed",
+        "device": ["phone", "tv"],
+        "member": "boolean",
+        "tags": ["x", "y"],
+    }
+    assert "nested" not in table and table["spent"]["log"] and "missing" not in table["age"]
+    numbers, _ = Named({name: table[name] for name in ("seen", "spent")}).encode(samples)
+    assert np.allclose(numbers[:, 1:].mean(axis=0), 0, atol=0.02)
+    assert np.allclose(numbers[:, 1:].std(axis=0), 1, atol=0.02)
+
+
+scalars = (
+    st.none() | st.booleans() | st.integers(-(10**9), 10**9) | st.floats(-1e9, 1e9) | st.text(max_size=4)
+)
+objects = st.dictionaries(
+    st.sampled_from("ab") | st.text(max_size=3), scalars | st.lists(scalars, max_size=2)
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(objects, min_size=1, max_size=6))
+def test_a_proposal_survives_toml_and_accepts_its_own_samples(samples):
+    table = propose(samples)
+    assert tomllib.loads(to_toml(table, "features.context"))["features"]["context"] == table
+    assert Named(table).encode(samples)[1] == {}

@@ -1,0 +1,65 @@
+import orjson
+import pytest
+from confluent_kafka.admin import NewTopic
+
+from banditstream.errors import SettingsError
+from banditstream.kafka import clients, topics
+from banditstream.settings import parse_settings
+from tests.deployment import Deployment, wait_until
+
+
+@pytest.fixture
+def bare(kafka, tmp_path):
+    with Deployment(kafka, tmp_path, partitions=None) as deployment:
+        yield deployment
+
+
+def shapes(deployment):
+    return {topic.role: topic for topic in topics.inspect_topics(deployment.settings.kafka)}
+
+
+def test_creating_topics_is_safe_to_repeat(bare):
+    bare.configure(join={"window_s": 30 * 86_400})
+    first, second = (orjson.loads(bare.run("topics", "create", "--json").finish()) for _ in range(2))
+    assert [topic["created"] for topic in first["topics"] + second["topics"]] == [True] * 8 + [False] * 8
+    found = shapes(bare)
+    assert {role for role, topic in found.items() if topic.partitions == 12} == set(topics.PARTITIONED)
+    assert {role for role, topic in found.items() if topic.config["cleanup.policy"] == "compact"} == {
+        "arms",
+        "model",
+        "sidecar",
+    }
+    assert int(found["decisions"].config["retention.ms"]) > 60 * 86_400_000
+
+
+def test_existing_topics_set_the_count_and_their_faults_are_named(bare):
+    admin = clients.admin(bare.settings.kafka)
+    existing = [NewTopic(bare.topic("clicks"), 3), NewTopic(bare.topic("model"), 2)]
+    for future in admin.create_topics(existing).values():
+        future.result()
+    wait_until(lambda: shapes(bare)["model"].partitions, "the topics")
+    process = bare.run("topics", "create", "--partitions", 5)
+    assert process.returncode == 1 and shapes(bare)["impressions"].partitions == 3
+    for fault in ("5 partitions asked for", "model has 2 partitions", "set cleanup.policy=compact"):
+        assert fault in process.log
+
+
+def test_unequal_counts_and_short_retention_are_problems(deployment):
+    found = shapes(deployment)
+    assert topics.problems(deployment.settings, found.values()) == []
+    found["clicks"] = found["clicks"]._replace(partitions=5)
+    found["decisions"].config["retention.ms"] = "1000"
+    retention, counts = topics.problems(deployment.settings, found.values())
+    assert "decisions has retention.ms=1000" in retention and "clicks has 5" in counts
+
+
+def test_deleting_one_deployment_spares_another(deployment, bare):
+    topics.create_topics(bare.settings, 1)
+    topics.delete_topics(bare.settings.kafka)
+    wait_until(lambda: not shapes(bare)["arms"].partitions, "the topics to go")
+    assert all(topic.partitions for topic in shapes(deployment).values())
+
+
+def test_two_roles_cannot_share_a_topic():
+    with pytest.raises(SettingsError, match="same name"):
+        topics.create_topics(parse_settings({"kafka": {"topics": {"clicks": "impressions"}}}))

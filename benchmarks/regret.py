@@ -23,10 +23,9 @@ SEEDS = (0, 1, 2)
 VOWPAL = (
     "",
     "--squarecb",
+    "--squarecb --gamma_scale 100",
     "--squarecb -l 0.005 --power_t 0",
     "--squarecb -l 0.02 --power_t 0",
-    "--squarecb --gamma_scale 1000 -l 0.005 --power_t 0",
-    "--epsilon 0.05 -l 0.005 --power_t 0",
 )
 ALPHAS = (1.0, 0.3, 0.1, 0.03)
 GRIDS = {"Vowpal Wabbit": (VowpalWabbit, VOWPAL), "contextualbandits": (ContextualBandits, ALPHAS)}

@@ -18,6 +18,7 @@ from confluent_kafka.admin import AclBinding, AdminClient
 
 import banditstream
 from banditstream.features.encoders import model_spec
+from banditstream.operations.doctor import Doctor
 from banditstream.settings import load_settings
 from tests import broker
 from tests.deployment import Deployment, wait_until
@@ -227,3 +228,6 @@ def test_the_pods_run_over_sasl_with_the_documented_acls(image, cluster, tmp_pat
             wait_until(lambda: all(map(container.get, paths)), "the probes")  # noqa: B023
             container.succeeds(stop=True)
             assert secret["password"] not in container.log.read_text()
+        client = {f"BANDITSTREAM_KAFKA_CLIENT_SASL_{key.upper()}": value for key, value in secret.items()}
+        findings = list(Doctor(load_settings(tmp_path / "settings.toml", ours | client)).findings())
+        assert findings[-1][:2] == ("model", "ok") and "fault" not in {each.level for each in findings}

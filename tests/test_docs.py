@@ -105,19 +105,24 @@ def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     (tmp_path / "banditstream").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m banditstream "$@"\n')
     (tmp_path / "banditstream").chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        worker_port, sidecar_port = (str(probe.getsockname()[1]) for probe in (first, second))
     env = {key: value for key, value in os.environ.items() if not key.startswith("BANDITSTREAM_")}
-    env |= {"PATH": f"{tmp_path}:{env['PATH']}", "OMP_NUM_THREADS": "1", "BANDITSTREAM_WORKER_PORT": "0"}
+    env |= {
+        "PATH": f"{tmp_path}:{env['PATH']}",
+        "OMP_NUM_THREADS": "1",
+        "BANDITSTREAM_WORKER_PORT": worker_port,
+    }
     with Deployment(kafka, tmp_path, None) as shadow, Deployment(kafka, tmp_path, None) as live:
-        for theirs, ours in (
-            ("8080", port),
-            ("127.0.0.1:9092", kafka),
-            ("PREFIX=shadow.", f"PREFIX={shadow.settings.kafka.topic_prefix}"),
-            ("PREFIX=live.", f"PREFIX={live.settings.kafka.topic_prefix}"),
-        ):
-            assert theirs in script
-            script = script.replace(theirs, str(ours))
+        ours = {
+            "9464": worker_port,
+            "8080": sidecar_port,
+            "127.0.0.1:9092": kafka,
+            "PREFIX=shadow.": f"PREFIX={shadow.settings.kafka.topic_prefix}",
+            "PREFIX=live.": f"PREFIX={live.settings.kafka.topic_prefix}",
+        }
+        assert all(text in script for text in ours)
+        script = re.sub("|".join(map(re.escape, ours)), lambda found: ours[found[0]], script)
         with (tmp_path / "log").open("w") as log:
             shell = subprocess.Popen(
                 ["bash", "-exc", script], cwd=tmp_path, env=env, stdout=log, stderr=log, process_group=0
@@ -130,6 +135,7 @@ def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
         assert shell.wait() == 0, output[-5000:]
         first_decisions = [each for each in live.read("decisions") if each["model"] == 0]
 
+    assert "shadow, on 40,000 rows" in output
     assert "department = [" in output and "Imported 40,000 outcomes of 8 arms" in output
     assert max(decision["propensities"][0] for decision in first_decisions) > 0.8  # cold, it is 1 in 8
     report = json.loads((tmp_path / "tutorial/report.json").read_text())

@@ -65,9 +65,11 @@ class Doctor:
         counts = {topic.role: topic.partitions for topic in found}
         with connected(self._kafka) as link:
             self._check = "events"
-            arms = _latest(link, "arms", counts["arms"], None)
             roles: tuple[Role, ...] = ("impressions", "clicks", "decisions")
             impressions, clicks, decisions = (_latest(link, role, counts[role], _SAMPLE) for role in roles)
+            arms = _latest(
+                link, "arms", counts["arms"], None
+            )  # last, so no impression is newer than the pool
             samples = Samples(self._settings, self._encoders, arms, impressions, clicks, _now_ms())
             self.proposal = samples.proposal()
             yield from samples.findings(counts["impressions"])

@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 
 import numpy as np
+import pytest
 
 from banditstream import LinUCB
 from banditstream.engine.pipeline import Engine
@@ -31,7 +32,7 @@ def _live_model(deployment):
 
 
 def _abort(deployment, value):
-    producer = clients.producer(deployment.settings.kafka, {"transactional.id": deployment.topic("aborting")})
+    producer = clients.producer(deployment.settings.kafka, {"transactional.id": deployment.config.stem})
     producer.init_transactions(60)
     producer.begin_transaction()
     producer.produce(deployment.topic("impressions"), json.dumps(value), value["id"])
@@ -39,9 +40,17 @@ def _abort(deployment, value):
     producer.abort_transaction(60)
 
 
-def test_a_live_run_of_two_workers_replays_to_the_same_outcomes_and_model(deployment, tmp_path):
+# A retired arm is folded with the priors and slot effects of that moment, so only one run retires one.
+@pytest.mark.parametrize(
+    ("priors", "slots", "retired"),
+    [({"ridge": 1.0, "shared_ridge": 1.0}, 1, ["a0"]), ({}, 2, [])],
+    ids=["a retirement", "tuned priors and slots"],
+)
+def test_a_live_run_of_two_workers_replays_to_the_same_outcomes_and_model(
+    deployment, tmp_path, priors, slots, retired
+):
     deployment.configure(
-        model={"context_dim": 3, "arm_dim": 2},
+        model={"context_dim": 3, "arm_dim": 2, **priors},
         buckets={"holdout": 0.1, "deploy": 0.1},
         join={"window_s": 5.0, "grace_s": 2.0},
     )
@@ -53,10 +62,10 @@ def test_a_live_run_of_two_workers_replays_to_the_same_outcomes_and_model(deploy
         worker.wait_for("worker ready", timeout_s=300)
     wait_until(lambda: list(map(_share_of, workers)) == [2, 2], "the workers to share the partitions")
 
-    extras = [{}] * 5 + [{"slots": 2}, {"candidates": ["a1", "a2", "a3"]}, {"shown": {"arms": ["a4"]}}]
+    extras = [{}] * 5 + [{"slots": slots}, {"candidates": ["a1", "a2", "a3"]}, {"shown": {"arms": ["a4"]}}]
     for wave in range(10):
         if wave == 4:
-            deployment.produce("arms", [arms[6], ("a0", None)])
+            deployment.produce("arms", [arms[6], *((arm, None) for arm in retired)])
             _abort(deployment, {"id": "aborted", "ts": _now_ms(), "context": [1, 0, 0]})
         now_ms, visits, clicks = _now_ms(), [], []
         for n in range(300 * wave, 300 * wave + 300):
@@ -80,12 +89,7 @@ def test_a_live_run_of_two_workers_replays_to_the_same_outcomes_and_model(deploy
 
     folder, out = tmp_path / "recording", tmp_path / "out"
     saved = json.loads(deployment.start("record", folder, "--json").finish())["lines"]
-    assert (saved["arms"], saved["impressions"], saved["decisions"], saved["outcomes"]) == (
-        8,
-        3020,
-        3000,
-        3000,
-    )
+    assert list(saved.values()) == [7 + len(retired), 3020, len(deployment.read("clicks")), 3000, 3000]
     deployment.start("replay", folder, "--out", out).finish(300)
 
     def facts(outcomes):
@@ -100,7 +104,7 @@ def test_a_live_run_of_two_workers_replays_to_the_same_outcomes_and_model(deploy
     assert len(read(out / "dead-letters.jsonl")) == len(deployment.read("dead_letters"))
 
     ours, theirs, contexts = LinUCB.load(out / "model.npz"), _live_model(deployment), rng.random((50, 3))
-    assert ours.arms == theirs.arms == [f"a{n}" for n in range(1, 7)]
+    assert ours.arms == theirs.arms == [f"a{n}" for n in range(len(retired), 7)]
     np.testing.assert_allclose(ours.score(contexts), theirs.score(contexts), rtol=0, atol=1e-9)
 
 

@@ -31,7 +31,7 @@ def test_a_few_thousand_events_are_enough_to_learn(first):
 def test_no_decision_knows_an_outcome_from_its_future_and_few_are_missed(first):
     for number, decision in enumerate(first[1].decisions):
         closed = max(0, number - 301)
-        assert 0.94 * closed - 16 <= decision["model"] <= closed
+        assert 0.9 * closed - 16 <= decision["model"] <= closed
 
 
 def test_the_same_seed_gives_the_same_bytes_and_another_does_not(first, tmp_path):

@@ -100,6 +100,7 @@ def date_clicks(blocks: Iterable[Lines], impressions: ImpressionTimes) -> Iterat
 def date_decisions(blocks: Iterable[Lines], impressions: ImpressionTimes) -> Iterator[Lines]:
     """A decision goes where its impression is. Those that a worker wrote have a `seq`, and that very time."""
     for lines in blocks:
-        if lines.text.data.tobytes().count(b',"seq":') < lines.size or np.any(lines.ts == UNDATED):
+        ends = (0, lines.size - 1) if lines.size else ()
+        if np.any(lines.ts == UNDATED) or not all(b',"seq":' in lines.value(row) for row in ends):
             lines.ts[:] = np.where(lines.ts == UNUSABLE, UNUSABLE, impressions.find(lines, in_turn=True))
         yield lines

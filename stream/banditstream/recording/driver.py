@@ -20,7 +20,8 @@ from banditstream.recording.timeline import NEVER, Cursor
 from banditstream.settings.sections import Role, Settings
 
 _FEWEST, _MOST = 16, 8192  # impressions in a batch
-_STALENESS = 20  # a batch may miss one outcome for each so many that its model has learned from
+_PIECE = 2048  # decoded together, so that their objects stay in the processor's cache
+_STALENESS = 10  # a batch may miss one outcome for each so many that its model has learned from
 _SERVED_SCORES = 2_000_000
 _POOL_WAIT_MS = 600_000
 _CHECKPOINT_IMPRESSIONS, _CHECKPOINT_POOL_CHANGES = 100_000, 64
@@ -55,7 +56,9 @@ class Driver:
         engine, impressions = self.engine, self._impressions
         while (now_ms := impressions.next_ms) != NEVER:
             self._move_to(now_ms)
-            self._decide(impressions.take(self._batch_size(now_ms)))
+            size = self._batch_size(now_ms)
+            for first in range(0, size, _PIECE):
+                self._decide(impressions.take(min(_PIECE, size - first)))
             decided, changes = self._checkpointed
             if (
                 impressions.passed - decided >= _CHECKPOINT_IMPRESSIONS

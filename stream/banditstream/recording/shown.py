@@ -1,13 +1,13 @@
 """Makes replayed windows follow the decisions in a recording: what readers really saw."""
 
-from itertools import chain, compress
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec import Meta
+from numba import njit
 
-from banditstream.arrays import Ints, Mask
+from banditstream.arrays import Bytes, Ints, Mask
 from banditstream.engine import text
 from banditstream.engine.decisions import (
     BUCKET,
@@ -23,24 +23,28 @@ from banditstream.engine.decisions import (
     concat,
     starts_of,
 )
-from banditstream.engine.events import MAX_SLOTS, Id, Shown, Time, parse_time
+from banditstream.engine.events import Id, Shown, Time, parse_time
 from banditstream.engine.pool import Arms
 from banditstream.engine.records import Rejected
 from banditstream.errors import BanditStreamError, InputError
 from banditstream.model import BUCKETS, SHADOW
-from banditstream.recording.lines import KEY, UNREADABLE, UNUSABLE, Lines, keys_of
+from banditstream.recording.lines import KEY, LINE, NO_LINES, UNDATED, UNREADABLE, UNUSABLE, Lines, keys_of
+from banditstream.recording.lines import concat as concat_lines
 from banditstream.recording.timeline import NEVER, Cursor, Timeline
 
+_QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _LAST_CAPITAL = b'"\\,{}[]Z'
+_A, _B, _P, _S, _T, _V = b"abpstv"
+_ONE = np.uint64(1)
 _Count = Annotated[int, Meta(ge=-1, le=2**62)]
 _BUCKET_NUMBERS: dict[str | None, int] = {None: -1} | {name: number for number, name in enumerate(BUCKETS)}
 
 
-class _Recorded(msgspec.Struct, gc=False):
+class _Recorded(Shown, gc=False, kw_only=True):
+    """A field that `_as_recorded` uses must be one that `_digests` reads. -1 is for a number not stated."""
+
     id: Id
-    arms: Annotated[tuple[Id, ...], Meta(min_length=1, max_length=MAX_SLOTS)]
-    propensities: tuple[Annotated[float, Meta(gt=0, le=1 + 1e-9)], ...] | None = None
-    bucket: Literal["holdout", "learn", "deploy", "shadow"] | None = None
     ts: Time | None = None
+    bucket: Literal["holdout", "learn", "deploy", "shadow"] | None = None
     stale: bool = False
     pool: _Count = -1
     pool_size: _Count = -1
@@ -59,11 +63,10 @@ class RecordedDecisions:
         self._cursor, self._arms = Cursor(timeline), arms
         self._unrecorded = self._unreadable = 0
         self._agreement = np.zeros(2 * len(BUCKETS), np.int64)  # by bucket: differed, agreed
-        # Read and not yet passed, sorted by code.
-        self._pending: list[_Recorded] = []
-        self._codes: Ints = np.zeros(0, np.int64)
-        self._times: Ints = np.zeros(0, np.int64)
         self._followed = 0
+        self._pending = NO_LINES  # read, and not yet passed
+        self._codes: Ints = np.zeros(0, np.int64)  # of the pending lines, sorted
+        self._order: Ints = np.zeros(0, np.int64)  # the line of each code
 
     def follow(self, table: Decisions) -> Decisions:
         """The same windows with the recorded arms, and with the policy's own choice in `would_choose`."""
@@ -73,27 +76,25 @@ class RecordedDecisions:
         places = self._codes.searchsorted(codes)
         found: Mask = places < len(self._codes)
         found[found] = self._codes[places[found]] == codes[found]
-        self._followed += int(np.count_nonzero(found))
+        kinds = np.full(table.size, -1)
+        recorded, kinds[found] = self._decode(self._pending.take(self._order[places[found]]))
+        self._followed += int(np.count_nonzero(kinds >= 0))
         # An impression that says what was `shown` has been followed by the engine already.
         ours = table.numbers[:, BUCKET] != SHADOW
-        table.numbers[ours & ~found, FLAGS] |= UNRECORDED
-        self._unrecorded += int(np.count_nonzero(ours & ~found))
         if not ours.all():
             self._compare_shadows(table.take(np.flatnonzero(~ours)))
-        rows = np.flatnonzero(ours & found)
-        if not len(rows):
-            return table
-        recorded = list(map(self._pending.__getitem__, places[rows].tolist()))
-        if len(rows) == table.size:
-            return self._as_recorded(table, recorded)
+        unrecorded, rows = np.flatnonzero(ours & (kinds < 0)), np.flatnonzero(ours & (kinds >= 0))
+        table.numbers[unrecorded, FLAGS] |= UNRECORDED
+        self._unrecorded += len(unrecorded)
+        if len(rows) in (0, table.size):
+            return self._as_recorded(table, recorded, kinds) if len(rows) else table
         order = np.arange(table.size)
         order[rows] = table.size + np.arange(len(rows))
-        return concat([table, self._as_recorded(table.take(rows), recorded)]).take(order)
+        return concat([table, self._as_recorded(table.take(rows), recorded, kinds[rows])]).take(order)
 
     def finish(self) -> dict[str, Any]:
         """The figures for the report."""
-        for lines in self._cursor.before(NEVER):
-            self._decode(lines)
+        self._read(NEVER, NEVER - 1)
         by_bucket = self._agreement.reshape(-1, 2)
         return _rate(by_bucket.sum(0)) | {
             "buckets": {name: _rate(row) for name, row in zip(BUCKETS, by_bucket, strict=True) if row.any()},
@@ -104,40 +105,36 @@ class RecordedDecisions:
     def _read(self, first_ms: int, last_ms: int) -> None:
         if self._cursor.next_ms > last_ms:
             return
-        kept = self._times >= first_ms
-        pending, codes, times = list(compress(self._pending, kept)), [self._codes[kept]], [self._times[kept]]
-        for lines in self._cursor.before(last_ms + 1):
-            records, lines = self._decode(lines)
-            if lines.size and lines.ts[-1] >= first_ms:
-                pending += records
-                codes.append(_codes(lines.labels[:, KEY], lines.ts))
-                times.append(lines.ts)
-        order = (unsorted := np.concatenate(codes)).argsort(kind="stable")
-        self._pending = list(map(pending.__getitem__, order.tolist()))
-        self._codes, self._times = unsorted[order], np.concatenate(times)[order]
+        for lines in self._cursor.before(UNDATED):
+            self._decode(lines)
+        for _ in self._cursor.before(first_ms):
+            pass  # their impressions are not in the recording
+        passed = int(self._pending.ts.searchsorted(first_ms))
+        kept = self._pending.between(passed, self._pending.size)
+        self._pending = concat_lines([kept, *self._cursor.before(last_ms + 1)])
+        codes = _codes(self._pending.labels[:, KEY], self._pending.ts)
+        self._order = codes.argsort(kind="stable")
+        self._codes = codes[self._order]
 
-    def _decode(self, lines: Lines) -> tuple[list[_Recorded], Lines]:
-        """The usable records, and their lines."""
-        values = lines.values()
-        try:
-            records = list(map(_decode, values))
-            if lines.ts[0] != UNUSABLE:
-                for record in [
-                    r for r in records if len(r.arms) + len(r.propensities or "1") > 2 or r.v > FORMAT
-                ]:
-                    _check(record)
-                return records, lines
-        except UNREADABLE:
-            pass  # go through them one by one, to name each cause
-        records, rows, source = [], [], lines.records("decisions")
-        for row, value in enumerate(values):
+    def _decode(self, lines: Lines) -> tuple[list[_Recorded], Ints]:
+        """The distinct decisions, and which of them each line is, or -1. Most lines repeat a few."""
+        digests = np.where(lines.ts == UNUSABLE, lines.labels[:, LINE], _digests(*lines.text))
+        distinct, which = np.unique(digests, return_inverse=True)
+        examples = np.empty(len(distinct), np.int64)
+        examples[which] = np.arange(lines.size)
+        recorded: list[_Recorded] = []
+        numbers, causes = np.full(len(distinct), -1), {}
+        for kind, value in enumerate(lines.take(examples).values()):
             try:
-                records.append(_check(_decode(value)))
-                rows.append(row)
+                recorded.append(_checked(_decode(value)))
+                numbers[kind] = len(recorded) - 1
             except UNREADABLE as error:
-                self.rejected.append(Rejected.at(source, row, str(error)))
-                self._unreadable += 1
-        return records, lines.take(np.array(rows, np.int64))
+                causes[kind] = str(error)
+        if causes:
+            source, rows = lines.records("decisions"), np.flatnonzero(numbers[which] < 0).tolist()
+            self.rejected += [Rejected.at(source, row, causes[which.item(row)]) for row in rows]
+            self._unreadable += len(rows)
+        return recorded, numbers[which]
 
     def _compare_shadows(self, table: Decisions) -> None:
         shown, starts = [self._arms.ids[arm] for arm in table.arms.tolist()], table.starts.tolist()
@@ -145,29 +142,29 @@ class RecordedDecisions:
             own = _decode_notes(b"{%b}" % fields[1:]).would_choose
             self._agreement[2 * SHADOW + (own == shown[starts[row] : starts[row + 1]])] += 1
 
-    def _as_recorded(self, table: Decisions, recorded: list[_Recorded]) -> Decisions:
-        numbers, arms = table.numbers, self._arms
-        own = arms.text.take(table.arms).grouped(table.starts)
+    def _as_recorded(self, table: Decisions, recorded: list[_Recorded], kinds: Ints) -> Decisions:
+        own = self._arms.text.take(table.arms).grouped(table.starts)
         notes = text.from_rows(text.weave([(b"", table.notes), (b',"would_choose":[', own)], b"]"))
-        shown = [record.arms for record in recorded]
-        names = list(chain.from_iterable(shown))
-        number = {name: arms.number(str(name)) for name in dict.fromkeys(names)}
-        odds = chain.from_iterable([r.propensities or (np.nan,) * len(r.arms) for r in recorded])
+        arms = np.array([self._arms.number(str(arm)) for each in recorded for arm in each.arms])
+        odds = np.array([p for each in recorded for p in each.propensities or [np.nan] * len(each.arms)])
+        counts = np.array([len(each.arms) for each in recorded])
+        starts = starts_of(counts[kinds])
+        slots = np.repeat(starts_of(counts)[kinds] - starts[:-1], counts[kinds]) + np.arange(starts[-1])
         followed = table._replace(
             notes=notes,
-            starts=starts_of(np.fromiter(map(len, shown), np.int64, len(shown))),
-            arms=np.fromiter(map(number.__getitem__, names), np.int64, len(names)),
-            propensities=np.fromiter(odds, np.float64, len(names)),
-            rewards=np.full(len(names), np.nan),
+            starts=starts,
+            arms=arms[slots],
+            propensities=odds[slots],
+            rewards=np.full(len(slots), np.nan),
         )
-        numbers[:, FLAGS] = STALE * np.fromiter([record.stale for record in recorded], np.bool_)
-        for column, values in (
-            (BUCKET, [_BUCKET_NUMBERS[record.bucket] for record in recorded]),
-            (POOL, [record.pool for record in recorded]),
-            (POOL_SIZE, [record.pool_size for record in recorded]),
+        numbers = table.numbers
+        stated = np.array(
+            [(_BUCKET_NUMBERS[r.bucket], r.pool, r.pool_size, STALE * r.stale) for r in recorded]
+        )
+        for column, values in zip(
+            (BUCKET, POOL, POOL_SIZE, FLAGS), stated.T.take(kinds, axis=1), strict=True
         ):
-            stated = np.fromiter(values, np.int64, len(values))
-            np.copyto(numbers[:, column], stated, where=stated >= 0)
+            np.copyto(numbers[:, column], values, where=values >= 0)
         self._agreement += np.bincount(
             2 * numbers[:, BUCKET] + _same_arms(table, followed), minlength=len(self._agreement)
         )
@@ -179,16 +176,12 @@ def _codes(keys: Ints, times: Ints) -> Ints:
     return keys + times
 
 
-def _check(record: _Recorded) -> _Recorded:
+def _checked(record: _Recorded) -> _Recorded:
     if record.v > FORMAT:
         raise BanditStreamError(
             f"decisions.jsonl has a version {record.v} decision, and this banditstream reads up to "
             f"version {FORMAT}: upgrade it"
         )
-    try:
-        Shown(list(record.arms), list(record.propensities) if record.propensities else None)
-    except ValueError as error:
-        raise InputError(f"the decision {error}") from None
     try:
         if record.ts is not None:
             parse_time(record.ts)
@@ -211,3 +204,33 @@ def _rate(counts: Ints) -> dict[str, float | None]:
     differed, agreed = counts.tolist()
     compared = differed + agreed
     return {"compared": compared, "agreed": agreed, "rate": agreed / compared if compared else None}
+
+
+@njit(cache=True)
+def _digests(data: Bytes, starts: Ints) -> Ints:
+    """An FNV-1a hash of each line's members whose names start with a, b, p, st or v, and of how it ends."""
+    digests = np.empty(len(starts) - 1, np.int64)
+    for row in range(len(digests)):
+        state, depth, quoted, naming, wanted = 0x1505, 0, False, True, False
+        at, end = np.uint64(starts[row]), np.uint64(starts[row + 1] - 1)
+        while at < end:
+            byte = data[at]
+            at += _ONE
+            if wanted:
+                state = (state ^ byte) * 0x100000001B3
+            if quoted:
+                quoted = byte != _QUOTE
+                if byte == _BACKSLASH:
+                    state = (state ^ data[at]) * 0x100000001B3 if wanted else state
+                    at += _ONE
+            elif byte == _QUOTE:
+                quoted = True
+                if naming:
+                    first, naming = data[at], False
+                    wanted = first in (_A, _B, _P, _V) or (first == _S and data[at + _ONE] == _T)
+            elif byte == _COMMA:
+                naming = depth == 1
+            elif byte > _LAST_CAPITAL:  # numbers, which are most of a line, stop here
+                depth += (byte in (_OPEN, _OPEN_LIST)) - (byte in (_CLOSE, _CLOSE_LIST))
+        digests[row] = state + 2 * depth + quoted
+    return digests

@@ -15,7 +15,7 @@ from banditstream.recording.lines import LINE, NO_LINES, Lines, concat
 NEVER = 2**61
 _RUN_BYTES = 32 << 20
 _PAGE_BYTES = 256 << 10
-_MERGE_BYTES = 2 << 20
+_MERGE_BYTES = 8 << 20
 
 
 class _Page(NamedTuple):

@@ -100,7 +100,7 @@ def test_counts_equal_a_recount_with_two_sidecars_and_the_workers_killed(deploym
     deployment.configure(
         model={"context_dim": 2, "arm_dim": 0},
         buckets={"holdout": 0.2, "deploy": 0.2},
-        join={"window_s": 60.0, "max_decision_delay_s": float("inf")},
+        join={"window_s": 1.0, "max_decision_delay_s": float("inf")},
     )
     deployment.produce("arms", [{"id": f"a{arm}"} for arm in range(5)])
     rounds, size = 3, 4000
@@ -108,9 +108,10 @@ def test_counts_equal_a_recount_with_two_sidecars_and_the_workers_killed(deploym
     for turn in range(rounds):
         # A stable instance id lets each new worker take over at once.
         worker = deployment.start("worker", env={"BANDITSTREAM_KAFKA_INSTANCE_ID": "only"})
+        worker.wait_for("worker ready")
         rows, now = range(turn * size, (turn + 1) * size), time.time_ns() // 1_000_000
-        # Some windows close at once, and others are still open when the worker dies.
-        events = [{"id": row, "ts": now - 62_000 + row % size} for row in rows]
+        # Some windows close soon, and others are still open when the worker dies.
+        events = [{"id": row, "ts": now - 3000 + row % size} for row in rows]
         deployment.produce("clicks", events[::7])
         deployment.produce(
             "impressions", [each | {"user": each["id"] % 3001, "context": [1, 0.5]} for each in events]
@@ -127,7 +128,7 @@ def test_counts_equal_a_recount_with_two_sidecars_and_the_workers_killed(deploym
     first, second = (sidecar.reaches(committed) for sidecar in sidecars)
     assert first["buckets"] == second["buckets"]
     assert alarms(first) == []
-    assert sidecars[0].process.events("restored")
+    assert sidecars[0].process.events("restored")[0]["offsets"] > 0
 
 
 def test_it_waits_for_topics_and_follows_new_partitions_and_a_broker_restart(cluster, tmp_path):
@@ -141,7 +142,8 @@ def test_it_waits_for_topics_and_follows_new_partitions_and_a_broker_restart(clu
         counted = transact(deployment, outcomes(500, seed=1))
         sidecar.reaches(counted)
         admin = clients.admin(deployment.settings.kafka)
-        admin.create_partitions([NewPartitions(deployment.topic("outcomes"), 3)]).popitem()[1].result()
+        name = deployment.topic("outcomes")
+        admin.create_partitions([NewPartitions(name, 3)])[name].result()
         sidecar.process.wait_for('"partitions": 3')
         counted += transact(deployment, outcomes(500, seed=2))
         sidecar.reaches(counted)
@@ -156,7 +158,7 @@ def test_it_waits_for_topics_and_follows_new_partitions_and_a_broker_restart(clu
 
 def test_it_creates_its_topic_and_refuses_a_newer_checkpoint(deployment):
     admin = clients.admin(deployment.settings.kafka)
-    admin.delete_topics([deployment.topic("sidecar")]).popitem()[1].result()
+    admin.delete_topics([deployment.topic("sidecar")])[deployment.topic("sidecar")].result()
     sidecar = Sidecar(deployment)
     sidecar.reaches(transact(deployment, outcomes(100)))
     sidecar.process.stop()

@@ -1,4 +1,5 @@
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from banditstream.sidecar.arms import MAX_ARMS
 from banditstream.sidecar.metrics import ALARMS, ReportMetrics
 from banditstream.sidecar.state import State
 from banditstream.sidecar.tally import Tally
+from banditstream.worker.metrics import Status
 from tests.sidecar.traffic import START_MS, alarms, encoded, outcomes
 
 NOW = START_MS + 100_000
@@ -114,4 +116,6 @@ def test_the_example_alert_rules_cover_every_alarm_and_use_real_metrics(state):
     rules = (root / "docker" / "alerts.yml").read_text()
     state.lag = 0
     assert set(re.findall(r"banditstream_sidecar_\w+", rules)) <= {name for name, *_ in samples(state)}
+    worker_metrics = Status(time.monotonic).routes()["/metrics"]().body.decode().split()
+    assert set(re.findall(r"banditstream_worker_\w+", rules)) <= set(worker_metrics)
     assert set(re.findall(r'name="(\w+)"', rules)) == set(ALARMS)

@@ -44,7 +44,7 @@ def run_sidecar(
 class _Intake:
     def __init__(self, settings: Settings, state: State, stop: threading.Event) -> None:
         self._settings, self._state, self._stop = settings, state, stop
-        self._beat = time.monotonic()
+        self._beat = self._saved_at = time.monotonic()
         self._checkpoint_every_s = _FIRST_CHECKPOINT_S
 
     def alive(self) -> bool:
@@ -78,30 +78,41 @@ class _Intake:
             state.restore(*link.load(), _now_ms())
         state.align({each: link.bounds(each) for each in partitions}, _now_ms(), refused=refused)
         link.assign(state.progress.offsets)
+        # After an outage, connecting proves too little: the fault may lie in the reading.
+        if state.outage is None:
+            self._reading()
+
+    def _reading(self) -> None:
+        state = self._state
         state.outage, state.connected = None, True
-        log.info("reading outcomes", topic=state.progress.topic, partitions=len(partitions))
+        log.info("reading outcomes", topic=state.progress.topic, partitions=len(state.progress.offsets))
 
     def _follow(self, link: OutcomeLink) -> None:
         """Returns on a stop, or when the topic's partitions change."""
         state = self._state
         saved: dict[int, int] = {}
-        saved_at = probed_at = time.monotonic()
+        probed_at = time.monotonic()
         while not self._stop.is_set():
-            state.take(*link.read(_READ_WAIT_S), _now_ms())
+            values, offsets = link.read(_READ_WAIT_S)
+            if values and state.outage:
+                self._reading()
+            state.take(values, offsets, _now_ms())
             state.lag = link.lag(state.progress.offsets)
             now = self._beat = time.monotonic()
             if link.save_error and not state.save_error:
                 log.error("a checkpoint was not stored", cause=link.save_error)
             state.save_error = link.save_error
             unsaved = state.progress.offsets != saved or link.save_error
-            if unsaved and now - saved_at >= self._checkpoint_every_s:
+            if unsaved and now - self._saved_at >= self._checkpoint_every_s:
                 link.save(state.checkpoint())
-                saved, saved_at = state.progress.offsets, now
+                saved, self._saved_at = state.progress.offsets, now
                 self._checkpoint_every_s = min(2 * self._checkpoint_every_s, _CHECKPOINT_EVERY_S)
             if now - probed_at >= _PROBE_EVERY_S:
                 probed_at = now
                 if link.partitions() != sorted(state.progress.offsets):
                     return
+                if state.outage:
+                    self._reading()
         link.save(state.checkpoint(), wait_s=5)
         if link.save_error:
             log.warning("the last checkpoint was not stored; the next start rereads", cause=link.save_error)

@@ -85,7 +85,7 @@ class Chart {
     tip.hidden = true;
     const common = {
       ...this.size(),
-      padding: [10, 24, 0, 0],
+      padding: [10, 30, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false }, points: { show: false } },
     };

@@ -76,7 +76,9 @@ function drawHealth() {
 function drawVerdict({ verdict, from }) {
   $("verdict").className = `card verdict ${verdict.state}`;
   fill("verdict-label", VERDICTS[verdict.state]);
-  fill("verdict-text", report.sidecar.restored ? verdict.text : "The stored totals have not been read yet.");
+  const sentence = report.sidecar.restored ? verdict.text : "The stored totals have not been read yet.";
+  const [finding, detail = ""] = sentence.split(/(?=[(:])/);
+  fill("verdict-text", finding, element("span", "", detail));
   const advice = view.range === "all" ? "The interval holds however often you look." : "Judge by all time: a moving window will sometimes mislead.";
   fill(
     "verdict-note",
@@ -92,7 +94,7 @@ function bucketCard([name, bucket]) {
     figures.append(element("span", "", element("b", tone(bucket), times(bucket.relative_ctr)), note(interval(bucket))));
   }
   const totals = [`${count(bucket.impressions)} impressions`, `${count(bucket.clicks)} clicks`];
-  if (bucket.users) totals.push(`about ${count(bucket.users)} users`);
+  if (bucket.users) totals.push(`~${count(bucket.users)}\u00a0users`);
   const title = element("h2", "", swatch(theme(name)), name, note(ROLES[name]));
   const card = element("div", "card", title, figures, element("p", "note", totals.join(" · ")));
   if (bucket.slots?.length > 1) {

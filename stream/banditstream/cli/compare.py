@@ -95,10 +95,12 @@ def _show(comparison: "Comparison") -> None:
         values = [
             "no support"
             if cell.relative_ctr is None
-            else f"{cell.relative_ctr:.2f} ({cell.low:.2f} to {cell.high:.2f}){' weak' if cell.flag else ''}"
+            else f"{cell.relative_ctr:.2f} ({cell.low:.2f} to {cell.high:.2f}){'†' if cell.flag else ''}"
             for cell in cells
         ]
         table.add_row(policy, "" if cells[0].parameter is None else f"{cells[0].parameter:g}", *values)
     Console().print(table)
+    if any(cell.flag for cell in comparison.select(stage="evaluation", data_pct=100)):
+        click.echo("† is weak evidence; the CSV file says why.")
     for note in comparison.notes:
         click.echo(note)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _POSITIVE = click.FloatRange(0, min_open=True)
 _LIVE_RATE, _LOGGED_RATE, _LOGGED_EVENTS = 1000.0, 20.0, 100_000
+_MAX_UNANSWERED = 10_000
 
 
 @click.command()
@@ -150,7 +151,7 @@ def _send(
             stop_on_signal(),
             events=count or math.inf,
             rate=rate,
-            backpressure=math.isinf(rate),
+            max_unanswered=_MAX_UNANSWERED if math.isinf(rate) else math.inf,
             on_step=lambda: advance(readers.counts.decisions),
         )
     return asdict(readers.counts)

@@ -18,6 +18,7 @@ from banditstream.kafka.embedded import embedded_broker
 from banditstream.settings import sections
 
 _RATE, _LINGERING_RATE = 10_000.0, 2000.0
+_MAX_UNANSWERED = 2000  # a busy machine slows the readers down, and decisions still come in time
 _REFRESH_S = 0.25
 _STALLED_AFTER_S = 30.0
 
@@ -61,7 +62,7 @@ def _settings(kafka: sections.Kafka) -> sections.Settings:
         kafka=kafka,
         model=sections.Model(context_dim=6, arm_dim=6),
         buckets=sections.Buckets(holdout=0.25, deploy=0.15),
-        join=sections.Join(window_s=1.0, grace_s=0.25),
+        join=sections.Join(window_s=1.5, grace_s=0.5, max_decision_delay_s=1.25),
         worker=sections.Worker(port=0),
         sidecar=sections.Sidecar(port=0),
         log=sections.Log(level="error"),
@@ -109,7 +110,7 @@ class _Audience:
                 self._stop,
                 events=limit,
                 rate=rate,
-                backpressure=True,
+                max_unanswered=_MAX_UNANSWERED,
                 on_step=refresh,
             )
             deadline = time.monotonic() + _STALLED_AFTER_S

@@ -49,4 +49,6 @@ def scoreboard(report: dict[str, Any], visits: int, total: int | None) -> Render
             ),
         )
     progress = f"{visits:,} of {total:,} visits" if total else f"{visits:,} visits; Ctrl-C to stop"
+    if late := sum(report["excluded"].values()):
+        progress += f" ({late:,} were answered too late to count)"
     return Group(Text(progress), Text(), table, Text(), Text(report["verdict"]["text"], "bold"))

@@ -19,7 +19,6 @@ from banditstream.simulate.events import retirement
 from banditstream.simulate.readers import Readers
 
 _BATCH = 2000
-_MAX_UNANSWERED = 10_000
 _WARN_AFTER_S = 10.0
 _GIVE_UP_AFTER_S = 120.0
 
@@ -31,12 +30,12 @@ def run_readers(
     *,
     events: float = math.inf,
     rate: float = math.inf,
-    backpressure: bool = False,
+    max_unanswered: float = math.inf,
     on_step: Callable[[], None] = lambda: None,
 ) -> None:
     """Send `events` impressions at `rate` a second, and return when their clicks are out or `stop` is set.
 
-    With `backpressure`, new readers hold off while many are waiting for a decision. Without it they
+    New readers hold off while `max_unanswered` are waiting for a decision. With no such limit they
     keep coming through an outage, as real ones do. Raises `ClusterError`.
     """
     readers.events.id_prefix = f"{secrets.token_hex(4)}-"  # no run repeats another's ids
@@ -49,7 +48,7 @@ def run_readers(
             now = time.monotonic()
             # Time lost to a stall is made up for at most a second.
             allowance, stepped = min(allowance + rate * max(now - stepped, 1e-9), rate + 1, 1e9), now
-            room = _MAX_UNANSWERED - counts.impressions + counts.decisions if backpressure else _BATCH
+            room = max_unanswered - counts.impressions + counts.decisions
             count = int(min(allowance, room, _BATCH, events - counts.impressions))
             if count > 0:
                 link.send("arms", readers.pool_changes(_now_ms()), wait=True)

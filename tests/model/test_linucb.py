@@ -167,3 +167,25 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["restored"].arms == names["model"].arms
+
+
+def test_read_only_contexts_work():
+    model, context = with_arms(LinUCB(2, 1, **PAPER), 2), np.frombuffer(np.ones(2).tobytes())
+    for arm in (0, 1, 1, 1):
+        model.choose(context)
+        model.learn(context, arm, 9 * arm)
+    assert model.choose(context) == 1
+
+
+@pytest.mark.parametrize("values", [PAPER, {}])
+@pytest.mark.parametrize("retired", [0, 2])
+def test_a_model_without_live_arms_can_be_saved_and_used_later(tmp_path, values, retired):
+    model = with_arms(LinUCB(2, 1, **values), retired)
+    for arm in model.arms:
+        model.retire_arm(arm)
+    assert model.alpha > 0
+    model.save(tmp_path / "model")
+    model = LinUCB.load(tmp_path / "model")
+    assert model.score([1, 1])[0].shape == (1, 0)
+    model.add_arm("a", [1])
+    assert model.choose([1, 1]) == "a"

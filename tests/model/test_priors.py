@@ -45,3 +45,13 @@ def test_defaults_beat_the_papers_values_at_any_ctr(ctr, visits):
         for values in ({}, {"alpha": 1, "ridge": 1, "shared_ridge": 1})
     )
     assert tuned < min(0.6, paper)
+
+
+@pytest.mark.parametrize("level", [1000.0, -1000.0])
+def test_a_new_arm_starts_from_the_others_when_rewards_are_far_from_zero(level):
+    rng = np.random.default_rng(0)
+    arms, contexts = np.arange(30_000) % 3, np.c_[np.ones(30_000), rng.random(30_000)]
+    totals = totals_of(np.empty((4, 0)), contexts, arms, level + 0.1 * arms + rng.normal(size=30_000))
+    model = LinUCB.from_totals(ModelSpec(2), totals)
+    assert model.score([1, 0.5])[0][0, 3] == pytest.approx(level + 0.1, abs=0.1)
+    assert model.choose([1, 0.5]) == "3"

@@ -28,7 +28,7 @@ def _floats(name: str, values: ArrayLike) -> Floats:
 
 
 def vector(name: str, values: ArrayLike, size: int) -> Floats:
-    array = _floats(name, values)
+    array = np.atleast_1d(_floats(name, values))
     if array.shape != (size,):
         raise InputError(f"{name} must be {size} numbers, not an array of shape {array.shape}")
     for cause in unusable(array[None]).values():

@@ -34,7 +34,8 @@ class _LanesModel(_numba.models.PrimitiveModel):  # type: ignore[misc]
 
 _LANES = _LanesType("Lanes")
 _TILE = _types.UniTuple(_LANES, WIDTH)
-_ARRAY, _FLOAT, _INT = _types.float64[::1], _types.float64, _types.int64
+_ARRAY = _types.Array(_types.float64, 1, "C", readonly=True)  # a writable array converts to this
+_FLOAT, _INT = _types.float64, _types.int64
 
 
 def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:

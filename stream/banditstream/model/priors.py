@@ -65,11 +65,12 @@ class Scales:
         squares = unpack(row, spec.context_dim)[0].diagonal()
         mean, units, spread = _standardise(row[COUNT], row[columns(spec.context_dim).x], squares)
         self._penalties = np.stack([np.outer(mean, mean), np.diag(units * spread)])
-        mean_reward = row[REWARD] / max(row[COUNT], 1e-300)
-        self._guess = _GUESS * float(np.clip(mean_reward**2, 1e-3 * self.noise, self.noise))
+        level = _GUESS * max((row[REWARD] / max(row[COUNT], 1e-300)) ** 2, 1e-3 * self.noise)
+        self._guess = min(level, _GUESS * self.noise)
         mean, units, spread = _standardise(feature_moments[0, -1], *feature_moments)
         mean[-1], units[-1] = 1.0, 0.0
-        self._arm_penalty = np.outer(mean, mean) / _COMMON + np.diag(units * spread) / _SHARED
+        common = _COMMON * level / self._guess  # it must reach the mean reward, however little that varies
+        self._arm_penalty = np.outer(mean, mean) / common + np.diag(units * spread) / _SHARED
 
     def prior(self, evidence: Floats) -> Prior:
         spec, d = self._spec, self._spec.context_dim

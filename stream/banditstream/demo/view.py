@@ -13,8 +13,8 @@ The readers are [bold]simulated[/]. The broker is embedded, and [bold]keeps noth
 NEXT_STEPS = """
 [bold]Try next[/]
   Explore the dashboard     banditstream demo --keep-running
-  Make a log of traffic     banditstream simulate --out visits
-  Replay it, with no Kafka  banditstream replay visits --out result
+  Make a log of traffic     banditstream simulate --out day.gz
+  Test a policy on it       banditstream evaluate day.gz --policy linucb
   Use your own Kafka        banditstream topics create, worker and sidecar,
                             each with --config settings.toml (see the README)"""
 

@@ -36,10 +36,11 @@ class Setting:
     sizes: tuple[int, ...]
     options: Options
     resnet: tuple[int, int, int] | None = None  # blocks, stride, shift; else the default network
+    cold: tuple[float, ...] = (0.0,)  # the λ values to train without a warm start
 
 
 SETTINGS = {
-    "letter": Setting(data.letter, (16_000, 48_000, 100_000), Options()),
+    "letter": Setting(data.letter, (16_000, 48_000, 100_000), Options(), cold=(0.0, 0.8)),
     "fashion": Setting(data.fashion, (60_000, 180_000), Options()),
     "cifar-small": Setting(
         data.cifar, (50_000, 250_000), Options(steps=5000, batch_size=128, learning_rate=0.01), (1, 2, 2)
@@ -169,8 +170,7 @@ def run(setting: Setting, path: Path, bfloat16: bool) -> None:
     steps = round(1.1 * options.steps_for(len(result.split.training)))
     show("full labels", logits(supervise(network, training, options, steps), test.contexts))
     plain = replace(options, warm_start=False, steps=steps, learning_rate=options.learning_rate / 3)
-    cold = (0.0,) if setting.resnet == (1, 2, 2) else (0.0, 0.8)
-    for trial in train(log, own, replace(plain, translations=cold)).trials:
+    for trial in train(log, own, replace(plain, translations=setting.cold)).trials:
         name = f"no warm start, λ = {trial.translation}" if trial.translation else "plain IPS (λ = 0)"
         show(name, logits(trial.policy, test.contexts), f", S {trial.training_weight:.3f}")
 

@@ -17,7 +17,7 @@ from banditstream.errors import InputError
 
 Loss = Callable[["SoftmaxPolicy", Ints], Tensor]
 _EXCLUDED = -1e9  # the score of padding; -inf would make its gradient NaN
-_SHARPNESS_RATE = 0.03
+_SHARPNESS_RATES = (0.03, 0.3)
 _MAX_SHARPNESS = 50.0
 _PATIENCE = 10
 # Below 1, the logits can still rise together for a visitor who clicks on everything.
@@ -119,6 +119,11 @@ def translated_loss(feedback: Feedback, gains: Floats, translation: float) -> Lo
     return loss
 
 
+@torch.no_grad()
+def mean_loss(policy: SoftmaxPolicy, loss: Loss, rows: Ints) -> float:
+    return sum(float(loss(policy.eval(), chunk)) * len(chunk) for chunk in _chunks(rows)) / len(rows)
+
+
 def descend(
     policy: SoftmaxPolicy,
     loss: Loss,
@@ -139,7 +144,9 @@ def descend(
     """
     groups: list[dict[str, Any]] = [{"params": list(policy.network.parameters())}]
     if sharpen:
-        groups.append({"params": [policy.log_sharpness], "lr": _SHARPNESS_RATE, "weight_decay": 0.0})
+        # However few the steps, they must be able to cross the whole range of sharpness.
+        own_rate = float(np.clip(12 / max(steps, 1), *_SHARPNESS_RATES))
+        groups.append({"params": [policy.log_sharpness], "lr": own_rate, "weight_decay": 0.0})
     optimizer = torch.optim.AdamW(groups, lr=rate, weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / 20) * (1 + math.cos(math.pi * step / max(steps, 1))) / 2
@@ -182,7 +189,9 @@ class _EarlyStop:
             average.lerp_(current, max(0.005, 10 / (step + 9)))
         if step % self._interval and step < self._steps:
             return False
-        value = sum(float(self._loss(self._average, chunk)) * len(chunk) for chunk in _chunks(self._rows))
+        value = mean_loss(self._average, self._loss, self._rows)
+        if not math.isfinite(value):
+            raise InputError("the loss on held-out rows is not finite: check the contexts and the network")
         self._misses += 1
         if value < self._lowest:
             self._lowest, self._misses = value, 0

@@ -24,7 +24,7 @@ _CHUNK = 4096
 
 class Network(nn.Module):
     mean: Tensor
-    scale: Tensor
+    factor: Tensor
     arm_features: Tensor
 
     def __init__(self, feedback: Feedback, rows: Ints, hidden: Sequence[int] = HIDDEN) -> None:
@@ -36,7 +36,7 @@ class Network(nn.Module):
         self.raw_arm_features = np.asarray(features, dtype=np.float64)
         self.arm_scaling = _scaling(self.raw_arm_features, np.arange(len(self.arms)), "arm")
         self.register_buffer("mean", torch.tensor(self.context_scaling.mean))
-        self.register_buffer("scale", torch.tensor(self.context_scaling.scale))
+        self.register_buffer("factor", torch.tensor(1 / self.context_scaling.scale))
         self.register_buffer("arm_features", torch.tensor(self.arm_scaling.apply(self.raw_arm_features)))
 
         sizes = [len(self.mean), *hidden]
@@ -46,7 +46,7 @@ class Network(nn.Module):
 
     def forward(self, contexts: Tensor, arms: Tensor | None = None) -> Tensor:
         """Scores, (rows, arms), for the arms at these positions or for all."""
-        hidden = ((contexts - self.mean) / self.scale).float().clamp_(-CLIP, CLIP)
+        hidden = ((contexts - self.mean) * self.factor).float().clamp_(-CLIP, CLIP)
         if self.training:
             hidden += torch.empty_like(hidden).uniform_(-_JITTER, _JITTER)
         for layer in self.layers:

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from banditstream.arrays import Floats, Ints
-from banditstream.banditnet.descent import SoftmaxPolicy, descend, translated_loss, warm_loss
+from banditstream.banditnet.descent import Loss, SoftmaxPolicy, descend, mean_loss, translated_loss, warm_loss
 from banditstream.banditnet.feedback import Feedback, Split
 from banditstream.banditnet.network import HIDDEN, Network
 from banditstream.errors import InputError
@@ -22,6 +21,8 @@ from banditstream.serving import Origin, Policy
 Progress = Callable[[int, int], None]  # steps done, steps in all
 # The grid's baselines 1 − λ, as multiples of the odds of the log's mean reward.
 _ODDS = (4.0, 2.0, 1.0, 0.5, 0.25, 0.0)
+_SLOW_RATE, _FINE_RATE = 1 / 25, 1 / 100  # of the learning rate: for a noisy log, and after the warm start
+_NOISY = 0.8  # a warm start that leaves this share of the loss
 _CHECKED_ROWS = 20_000
 _S_ERRORS, _S_SLACK = 3.0, 0.05
 
@@ -121,7 +122,7 @@ def train(
     translations = sorted(options.translations or translation_grid(float(gains[split.training].mean())))
 
     steps = options.steps_for(len(split.training))
-    warm_steps, each_steps = (steps, math.ceil(steps / 10)) if options.warm_start else (0, steps)
+    warm_steps, each_steps = (steps + steps // 4, math.ceil(steps / 10)) if options.warm_start else (0, steps)
     done = 0
 
     def advance(more: int) -> None:
@@ -129,7 +130,6 @@ def train(
         done += more
         progress(done, warm_steps + each_steps * len(translations))
 
-    run = partial(descend, rows=split.training, batch_size=options.batch_size, advance=advance)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.seed)
         fresh = (
@@ -137,17 +137,22 @@ def train(
         )
         start = SoftmaxPolicy(fresh).to(choose_device(options.device))
         _check_network(start, feedback)
-        rate = options.learning_rate
         if options.warm_start:
-            loss = warm_loss(feedback, gains, split.training)
-            stop_on = _sample(split.selection)
-            run(start, loss, steps=warm_steps, rate=rate, seed=options.seed, stop_on=stop_on)
-            rate /= 30
+            start = _warm_start(start, warm_loss(feedback, gains, split.training), split, options, advance)
         trials = []
         for translation in translations:
             policy = copy.deepcopy(start)
-            loss = translated_loss(feedback, gains, translation)
-            run(policy, loss, steps=each_steps, rate=rate, seed=options.seed + 1, sharpen=options.warm_start)
+            descend(
+                policy,
+                translated_loss(feedback, gains, translation),
+                split.training,
+                steps=each_steps,
+                batch_size=options.batch_size,
+                rate=options.learning_rate * (_FINE_RATE if options.warm_start else 1),
+                seed=options.seed + 1,
+                sharpen=options.warm_start,
+                advance=advance,
+            )
             trials.append(_trial(translation, policy, feedback, split))
 
     def merit(trial: Trial) -> tuple[bool, float]:
@@ -155,7 +160,37 @@ def train(
 
     chosen = max(trials, key=merit)
     test = _evidence(chosen.policy, feedback, split.test).estimate("snips", "banditnet")
+    if not chosen.passed:
+        test = test.doubted("no λ passed the check on S")
     return Result(trials, chosen, test, split)
+
+
+def _warm_start(
+    fresh: SoftmaxPolicy, loss: Loss, split: Split, options: Options, advance: Callable[[int], None]
+) -> SoftmaxPolicy:
+    """Labels want a high learning rate, at which clicks teach mostly noise. So a noisy log tries both."""
+    steps, held_out = options.steps_for(len(split.training)), _sample(split.selection)
+
+    def attempt(steps: int, rate: float) -> tuple[float, SoftmaxPolicy]:
+        policy = copy.deepcopy(fresh)
+        descend(
+            policy,
+            loss,
+            split.training,
+            steps=steps,
+            batch_size=options.batch_size,
+            rate=rate,
+            seed=options.seed,
+            stop_on=held_out,
+            advance=advance,
+        )
+        return mean_loss(policy, loss, held_out), policy
+
+    quick = attempt(steps, options.learning_rate)
+    if quick[0] < _NOISY * mean_loss(fresh, loss, held_out):
+        advance(steps // 4)
+        return quick[1]
+    return min(quick, attempt(steps // 4, options.learning_rate * _SLOW_RATE), key=lambda pair: pair[0])[1]
 
 
 def _check_network(policy: SoftmaxPolicy, feedback: Feedback) -> None:

@@ -3,7 +3,9 @@
 import io
 import os
 import zipfile
+import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import msgspec
@@ -16,6 +18,19 @@ from banditstream.serving.policy import Origin, Policy, Scaling
 VERSION = 1
 MAX_BYTES = 2 << 30
 _HEADER = "banditnet"
+# What zipfile, NumPy and msgspec raise for bytes that are not what they should be.
+_DAMAGE = (
+    ValueError,
+    KeyError,
+    EOFError,
+    OSError,
+    MemoryError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    msgspec.DecodeError,
+    TokenError,
+)
 
 
 class _Version(msgspec.Struct):
@@ -63,14 +78,7 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
                 return _policy(msgspec.json.decode(header, type=_Header), archive)
         except InputError:
             raise
-        except (
-            ValueError,
-            KeyError,
-            EOFError,
-            MemoryError,
-            zipfile.BadZipFile,
-            msgspec.DecodeError,
-        ) as error:
+        except _DAMAGE as error:
             raise InputError(f"{path} is not a complete policy from `banditstream train`: {error}") from None
 
 

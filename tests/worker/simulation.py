@@ -6,6 +6,7 @@ from functools import partial
 import orjson
 
 from banditstream.engine.pipeline import Engine
+from banditstream.engine.stored import read_bookmark
 from banditstream.settings import parse_settings
 from banditstream.worker.following import Follower
 from banditstream.worker.member import Member
@@ -20,13 +21,13 @@ SCHEMA = {"age": {"type": "number", "missing": "center"}, "new": {"type": "boole
 class Simulation:
     """`options` may hold "slates", "shadow", "named", "half-life", "backpressure" and "no staleness"."""
 
-    def __init__(self, seed, partitions=3, options=()):
+    def __init__(self, seed, partitions=3, options=(), checkpoint_s=0.6):
         self.options = options
         tree = {
             "model": dict(PLAIN),
             "buckets": {"holdout": 0.2, "deploy": 0.1},
             "join": {"window_s": WINDOW_S, "grace_s": GRACE_S, "max_decision_delay_s": 3.0},
-            "worker": {"checkpoint_s": 0.6},
+            "worker": {"checkpoint_s": checkpoint_s},
         }
         if "named" in options:
             del tree["model"]["context_dim"]
@@ -87,8 +88,11 @@ class Simulation:
                 self.cluster.offsets.get((role, p)) for role in _INPUTS for p in range(len(logs[role]))
             ]
             ends = [log.end for role in _INPUTS for log in logs[role]]
+            bookmarks = [
+                read_bookmark(each.metadata) for each in offsets if each and each.role == "impressions"
+            ]
             read = [each and each.offset for each in offsets] == ends
-            if read and self.count("decisions") == self.count("outcomes") and not logs["model"][0].open:
+            if read and all(each.head == each.tail for each in bookmarks) and not logs["model"][0].open:
                 return self.run(2)
         raise AssertionError("the group made no progress")
 
@@ -200,15 +204,15 @@ _TROUBLES = ("join", "join", "leave", "leave", "lag", "outage", "compaction")
 _OPTIONS = ("slates", "shadow", "named", "half-life", "backpressure", "no staleness")
 
 
-def run_schedule(seed, seconds=8):
+def run_schedule(seed, seconds=12):
     """One random schedule. Returns what happened in it."""
     options = [name for at, name in enumerate(_OPTIONS) if seed * 2654435761 >> 8 + 2 * at & 3 == 0]
     simulation = Simulation(seed, partitions=1 + seed % 3, options=options)
     cluster = simulation.cluster
-    cluster.faults = simulation.random.choice([0.3, 1, 2])
+    cluster.faults = simulation.random.choice([0.5, 2, 4])
     simulation.start()
     simulation.traffic(seconds)
-    for _ in range(8):
+    for _ in range(14):
         cluster.later(simulation.random.uniform(0, seconds), simulation.trouble)
     simulation.run(seconds + 1)
     simulation.drain()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
 from typing import Any
 
 import structlog
@@ -25,6 +26,7 @@ from banditstream.settings.sections import Kafka, Role
 from banditstream.worker.ports import Answer, Assignment, Commit, Interrupted
 
 _TIMEOUT_S = 10.0
+_GROUP_REFUSED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.INCONSISTENT_GROUP_PROTOCOL)
 _TOPIC_PROBLEMS = {
     KafkaError.UNKNOWN_TOPIC_OR_PART: ("missing", "run `banditstream topics create`"),
     KafkaError.TOPIC_AUTHORIZATION_FAILED: ("forbidden", "grant this user access to them"),
@@ -88,16 +90,17 @@ class KafkaLink:
             raise Interrupted("stopping before Kafka has answered")
 
     def assignment(self, wait_s: float = 0) -> Assignment | None:
-        event: Any = (self._group or self._join()).poll(wait_s)
-        if event is not None:
-            cause = f"consumer group {self._kafka.group}: {clients.describe(self._kafka, event.error())}"
-            if event.error().fatal():
-                raise SettingsError(f"{cause}; does another worker have the same kafka.instance_id?")
-            if event.error().code() in (
-                KafkaError.GROUP_AUTHORIZATION_FAILED,
-                KafkaError.INCONSISTENT_GROUP_PROTOCOL,
-            ):
-                raise ClusterError(cause)
+        try:
+            if (event := (self._group or self._join()).poll(wait_s)) is not None:
+                raise KafkaException(event.error())
+        except KafkaException as error:
+            cause = f"consumer group {self._kafka.group}: {clients.describe(self._kafka, error)}"
+            if error.args[0].fatal() or error.args[0].code() == KafkaError._FATAL:
+                raise SettingsError(
+                    f"{cause}; does another worker have the same kafka.instance_id?"
+                ) from None
+            if error.args[0].code() in _GROUP_REFUSED:
+                raise ClusterError(cause) from None
             structlog.get_logger().warning("Kafka reports an error", cause=cause)
         if self._assignment is not None:
             self._transactions.connect()
@@ -189,7 +192,8 @@ class KafkaLink:
 
     def close(self) -> None:
         if self._group is not None:
-            self._group.close()
+            with suppress(KafkaException):  # a fenced member raises its error once more
+                self._group.close()
         for reader in self._readers.values():
             reader.close()
         self._transactions.close()

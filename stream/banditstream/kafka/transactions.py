@@ -46,7 +46,7 @@ class Transactions:
             except KafkaException as error:
                 raise self._failure(error) from None
             finally:
-                producer.poll(0)
+                _log(producer)
             self._producer = producer
         return self._producer
 
@@ -68,14 +68,14 @@ class Transactions:
         except (KafkaException, BufferError) as error:
             with suppress(KafkaException):
                 producer.abort_transaction(_CALL_S)
-            producer.poll(0)
+            _log(producer)
             self._producer = None
             if isinstance(error, BufferError):
                 raise ClusterError(
                     "a transaction overflows queue.buffering.max.* in [kafka.client]"
                 ) from None
             raise self._failure(error) from None
-        producer.poll(0)
+        _log(producer)
 
     def close(self) -> None:
         self._producer = None
@@ -95,3 +95,9 @@ class Transactions:
                 if not error.args[0].retriable() or time.monotonic() > deadline or self._stopping():
                     raise
                 time.sleep(0.01)
+
+
+def _log(producer: Producer) -> None:
+    """Pass on librdkafka's log lines. A fatal error is raised here too, but the next call reports it."""
+    with suppress(KafkaException):
+        producer.poll(0)

@@ -111,8 +111,8 @@ class Link:
     def partition_counts(self):
         return {role: len(logs) for role, logs in self.cluster.logs.items()}
 
-    def ask_counts(self):
-        counts = self.partition_counts()
+    def ask_counts(self, roles):
+        counts = [len(self.cluster.logs[role]) for role in roles]
         return lambda wait_s: counts
 
     def assignment(self, wait_s=0):

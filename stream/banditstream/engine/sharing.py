@@ -117,7 +117,7 @@ class Sharing:
         overdue = self.position - 4 * (ledger.size + self._partitions) - 2000
         rewriting = [partition for partition, share in self.owned.items() if share.model_from < overdue]
         if 0 in self.owned and self._has_read_back(0):
-            entries[0] = self._tend_sealed(0 in rewriting)
+            entries[0] = self._tend_sealed(now_ms, 0 in rewriting)
         elif 0 in rewriting:
             rewriting.remove(0)
         for partition in rewriting:
@@ -154,10 +154,10 @@ class Sharing:
         in_pool[self._pool.lineup.numbers] = True
         return in_pool
 
-    def _tend_sealed(self, rewrite: bool) -> list[Entry]:
+    def _tend_sealed(self, now_ms: int, rewrite: bool) -> list[Entry]:
         ledger, labels = self._ledger, self._ledger.labels
         sealed = np.flatnonzero(labels[:, SEAL]).tolist()
-        folding = self._foldable() if sealed else set()
+        folding = self._foldable(now_ms) if sealed else set()
         entries: list[Entry] = []
         if folding or rewrite:
             archive = ledger.folded(self._pool.lineup, folding) if folding else ledger.archive
@@ -170,12 +170,14 @@ class Sharing:
                     entries.append(self._entry(cell, row, 0))
         return entries
 
-    def _foldable(self) -> set[str]:
+    def _foldable(self, now_ms: int) -> set[str]:
         """Arms whose statistics are final: sealed everywhere, and known by every partition to have left."""
         labels = self._ledger.labels
         final = np.zeros(len(self._pool.arms.ids), np.bool_)
         final[labels[:, ARM]] = True
-        final[labels[labels[:, SEAL] == 0, ARM]] = False
+        # An imported row has no partition. Its seal is the time until which its arm may yet be published.
+        waiting = (labels[:, PARTITION] < 0) & (labels[:, SEAL] > now_ms)
+        final[labels[(labels[:, SEAL] == 0) | waiting, ARM]] = False
         arms = [self._pool.arms.ids[arm] for arm in np.flatnonzero(final & ~self._in_pool()).tolist()]
         self._leaving = {arm: self._leaving.get(arm, self._pool.progress) for arm in arms}
         if any(partition not in self.checkpoints for partition in range(self._partitions)):

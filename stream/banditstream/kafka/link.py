@@ -1,6 +1,6 @@
 """A worker's connection to Kafka. `worker.ports.Link` states what each method promises."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any
@@ -27,10 +27,6 @@ from banditstream.worker.ports import Answer, Assignment, Commit, Interrupted
 
 _TIMEOUT_S = 10.0
 _GROUP_REFUSED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.INCONSISTENT_GROUP_PROTOCOL)
-_TOPIC_PROBLEMS = {
-    KafkaError.UNKNOWN_TOPIC_OR_PART: ("missing", "run `banditstream topics create`"),
-    KafkaError.TOPIC_AUTHORIZATION_FAILED: ("forbidden", "grant this user access to them"),
-}
 
 
 class KafkaLink:
@@ -55,35 +51,41 @@ class KafkaLink:
                 raise ClusterError(str(error)) from None
 
     def partition_counts(self) -> dict[Role, int]:
-        answer = self.ask_counts()
-        while (counts := answer(0.1)) is None:
-            self._check_stopping()
+        topics = self._topics()
+        names: dict[Role, str] = {role: self._kafka.topic(role) for role in ROLES if role != "sidecar"}
+        if missing := [name for name in names.values() if name not in topics]:
+            raise ClusterError(f"topics are missing ({', '.join(missing)}): run `banditstream topics create`")
+        counts = {role: len(topics[name].partitions) for role, name in names.items()}
+        if not all(counts.values()):
+            raise Interrupted("the cluster does not know its topics' partitions yet")
         return counts
 
-    def ask_counts(self) -> Answer[dict[Role, int]]:
-        names: dict[Role, str] = {role: self._kafka.topic(role) for role in ROLES if role != "sidecar"}
-        topics = TopicCollection(list(set(names.values())))
-        futures = self._admin.describe_topics(topics, request_timeout=_TIMEOUT_S)
+    def _topics(self) -> dict[str, Any]:
+        for timeout_s in (1, 2, 3, 4):  # in pieces, so that a stop need not wait for all of it
+            self._check_stopping()
+            try:
+                return dict(self._admin.list_topics(timeout=timeout_s).topics)
+            except KafkaException as error:
+                cause = clients.unreachable(self._kafka, error)
+            finally:
+                self._admin.poll(0)  # logs librdkafka's reason, such as a refused password
+        raise Interrupted(cause)
 
-        def answer(wait_s: float) -> dict[Role, int] | None:
-            waiting = wait(futures.values(), wait_s).not_done
-            self._admin.poll(0)  # logs librdkafka's reason, such as a refused password
-            if waiting:
+    def ask_counts(self, roles: Sequence[Role]) -> Answer[list[int]]:
+        topics = TopicCollection([self._kafka.topic(role) for role in roles])
+        futures = self._admin.describe_topics(topics, request_timeout=_TIMEOUT_S).values()
+
+        def answer(wait_s: float) -> list[int] | None:
+            if wait(futures, wait_s).not_done:
                 return None
-            self._check_topics({name: error for name, each in futures.items() if (error := each.exception())})
-            counts = {role: len(futures[name].result().partitions) for role, name in names.items()}
-            if not all(counts.values()):
-                raise Interrupted("the cluster does not know its topics' partitions yet")
-            return counts
+            try:
+                return [len(future.result().partitions) for future in futures]
+            except KafkaException as error:
+                if error.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    return [0]
+                raise Interrupted(clients.unreachable(self._kafka, error)) from None
 
         return answer
-
-    def _check_topics(self, errors: Mapping[str, Any]) -> None:
-        for code, (problem, fix) in _TOPIC_PROBLEMS.items():
-            if names := sorted(name for name, error in errors.items() if error.args[0].code() == code):
-                raise ClusterError(f"topics are {problem} ({', '.join(names)}): {fix}")
-        for error in errors.values():
-            raise Interrupted(clients.unreachable(self._kafka, error))
 
     def _check_stopping(self) -> None:
         if self._stopping():

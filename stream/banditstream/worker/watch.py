@@ -33,7 +33,7 @@ class Watch:
     def __init__(self, settings: Settings, link: Link, status: Status) -> None:
         self._link, self._status = link, status
         self._ends: dict[Role, tuple[int, Answer[dict[int, int]]]] = {}
-        self._counts: Answer[dict[Role, int]] | None = None
+        self._counts: Answer[list[int]] | None = None
         # A restore reads the decisions from the last mark before the oldest open window.
         self._mark_every_ms = max(1000, round(10 * settings.join.window_s))
         self._next_mark_ms = self._next_count_ms = 0
@@ -62,7 +62,8 @@ class Watch:
         """The group rebalances only when the impressions topic grows, and minutes later."""
         if self._counts is None:
             if now_ms >= self._next_count_ms:
-                self._counts, self._next_count_ms = self._link.ask_counts(), now_ms + _COUNT_EVERY_MS
+                self._counts = self._link.ask_counts(INPUTS)
+                self._next_count_ms = now_ms + _COUNT_EVERY_MS
             return
         try:
             counts = self._counts(0)
@@ -71,7 +72,7 @@ class Watch:
             return
         if counts is not None:
             self._counts = None
-            if any(counts[role] != partitions for role in INPUTS):
+            if set(counts) != {partitions}:
                 raise Interrupted("the number of partitions has changed")
 
     def _use(

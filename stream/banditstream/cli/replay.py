@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from banditstream.settings import Settings
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-_SHOWN_DIFFERENCES = 10
+_SHOWN_DIFFERENCES, _SHOWN_LETTERS = 10, 3
 
 
 @click.command()
@@ -91,6 +91,7 @@ def command(
     with ExitStack() as stack:
         results = out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         report = _replay(folder, settings, results)
+        _warn_of_dead_letters(results)
         found = list(islice(differences(wanted, results), _SHOWN_DIFFERENCES))
     if as_json:
         print_json(report | ({"differences": found} if expected else {}))
@@ -142,6 +143,17 @@ def _feed(folder: Path, settings: "Settings", speed: float, keep_times: bool) ->
             feed.run(stop_on_signal(), advance)
             sender.flush()
     return feed.sent
+
+
+def _warn_of_dead_letters(out: Path) -> None:
+    import orjson
+    import structlog
+
+    with (out / "dead-letters.jsonl").open("rb") as file:
+        for letter in map(orjson.loads, islice(file, _SHOWN_LETTERS)):
+            structlog.get_logger().warning(
+                "dead letter", **{key: letter[key] for key in ("file", "line", "cause")}
+            )
 
 
 def _summary(report: dict[str, Any], out: Path | None) -> list[str]:

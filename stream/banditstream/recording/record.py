@@ -1,7 +1,6 @@
 """Writes the records of topics as a recording."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -133,10 +132,8 @@ class _Span:
         for entries in batches:
             keys = _keys(entries)
             joined = known.searchsorted(keys, "right") > known.searchsorted(keys)
-            wanted = [
-                self._within(e) if e.id == "" else found for e, found in zip(entries, joined, strict=True)
-            ]
-            yield list(compress(entries, wanted))
+            pairs = zip(entries, joined.tolist(), strict=True)
+            yield [entry for entry, found in pairs if (self._within(entry) if entry.id == "" else found)]
 
     def _pool_and_changes(self, batches: Iterable[list[_Entry]]) -> Iterator[list[_Entry]]:
         pool: dict[str, _Entry] = {}

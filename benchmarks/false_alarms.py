@@ -38,14 +38,14 @@ def run(site: Site, seed: int) -> Rates:
     rng = np.random.default_rng(seed)
     users = hash_users(json_column(range(seed * site.users, (seed + 1) * site.users)))
     activity = rng.lognormal(0, site.activity_sigma, site.users)
-    visits = activity / activity.sum() * site.impressions / site.looks
+    visits = np.repeat(np.arange(site.users), rng.multinomial(site.impressions, activity / activity.sum()))
+    rng.shuffle(visits)
     buckets = np.where(rng.random(site.users) < site.holdout, HOLDOUT, LEARN)
     shape = 0.96 / site.rate_spread**2 - 0.04
     rates = rng.beta(shape, shape * 24, site.users) * np.where(buckets == LEARN, site.lift, 1)
     lift = RelativeCtr((site.holdout, 1 - site.holdout, 0))
     wrong = found = above = alarmed = usual_wrong = False
-    for _ in range(site.looks):
-        visitors = np.repeat(np.arange(site.users), rng.poisson(visits))
+    for visitors in np.array_split(visits, site.looks):
         clicks = (rng.random(len(visitors)) < rates[visitors]).astype(float)
         lift.add_hashed(users[visitors], buckets[visitors], clicks)
         report = lift.report()

@@ -4,6 +4,7 @@ const HEIGHT = 240;
 const ARM_COLOURS = [
   "#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#76b7b2", "#edc948", "#b07aa1", "#ff9da7",
   "#9c755f", "#a0cbe8", "#8cd17d", "#d37295", "#499894", "#ffbe7d", "#b6992d", "#d4a6c8",
+  "#2b4a73", "#a8541a", "#2f6b3a", "#96303a", "#7a5cc4", "#38b5d9", "#c3d14f", "#d7b5a6",
 ];
 
 export const times = (value) => `${value.toFixed(value >= 100 ? 0 : 2)}×`;

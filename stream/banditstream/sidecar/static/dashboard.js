@@ -77,7 +77,7 @@ function drawVerdict({ verdict, from }) {
   $("verdict").className = `card verdict ${verdict.state}`;
   fill("verdict-label", VERDICTS[verdict.state]);
   const sentence = report.sidecar.restored ? verdict.text : "The stored totals have not been read yet.";
-  const [finding, detail = ""] = sentence.split(/(?=[(:])/);
+  const [finding, detail = ""] = sentence.split(/(?=\()|(?<=: )/);
   fill("verdict-text", finding, element("span", "", detail));
   const advice = view.range === "all" ? "The interval holds however often you look." : "Judge by all time: a moving window will sometimes mislead.";
   fill(

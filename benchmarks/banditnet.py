@@ -36,6 +36,7 @@ class Setting:
     sizes: tuple[int, ...]
     options: Options
     resnet: tuple[int, int, int] | None = None  # blocks, stride, shift; else the default network
+    logger: tuple[int, float] = (8, 0.40)  # its first try at a number of steps, and the error to get below
     cold: tuple[float, ...] = (0.0,)  # the λ values to train without a warm start
 
 
@@ -43,13 +44,18 @@ SETTINGS = {
     "letter": Setting(data.letter, (16_000, 48_000, 100_000), Options(), cold=(0.0, 0.8)),
     "fashion": Setting(data.fashion, (60_000, 180_000), Options()),
     "cifar-small": Setting(
-        data.cifar, (50_000, 250_000), Options(steps=5000, batch_size=128, learning_rate=0.01), (1, 2, 2)
+        data.cifar,
+        (50_000, 250_000),
+        Options(steps=5000, batch_size=128, learning_rate=0.01, translations=(0.5, 0.8, 1.0)),
+        (1, 2, 2),
+        (1200, 0.32),
     ),
     "cifar-resnet20": Setting(
         data.cifar,
         (50_000, 100_000, 150_000, 200_000, 250_000),
         Options(steps=64_000, batch_size=128),
         (3, 1, 4),
+        (600, 0.32),
     ),
 }
 
@@ -105,15 +111,16 @@ def sampled_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
 
 
 def logging_policy(
-    network: torch.nn.Module, labelled: Labelled, options: Options
+    network: torch.nn.Module, labelled: Labelled, setting: Setting
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """A barely trained network, softened until its samples are wrong 49% of the time."""
+    """A briefly trained network, softened until its samples are wrong 49% of the time."""
+    options, (steps, most_error) = setting.options, setting.logger
     probe = np.random.default_rng(options.seed).permutation(len(labelled.labels))[:5000]
-    labels, steps = labelled.labels[probe], 8
+    labels = labelled.labels[probe]
     while True:
         policy = supervise(network, labelled, options, steps)
         scores = logits(policy, labelled.contexts[probe])
-        if error(scores, labels) < 0.40:
+        if error(scores, labels) < most_error:
             break
         steps = round(steps * 1.6)
 
@@ -151,7 +158,7 @@ def run(setting: Setting, path: Path, bfloat16: bool) -> None:
         sampled = sampled_error(softmax(scores, axis=1), test.labels)
         print(f"{name:<40} error {error(scores, test.labels):6.1%}, sampled {sampled:6.1%}{more}", flush=True)
 
-    logger = logging_policy(network, training, options)
+    logger = logging_policy(network, training, setting)
     show("logging policy", np.log(logger(test.contexts)))
     probabilities = logger(training.contexts)
     for size in setting.sizes:

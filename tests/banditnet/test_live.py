@@ -30,7 +30,7 @@ class Readers:
         self.deployment, self.consumer, self.events, self.count = deployment, consumer, Events(WORLD), 0
         topic = deployment.topic("decisions")
         consumer.assign([TopicPartition(topic, n, OFFSET_BEGINNING) for n in range(deployment.partitions)])
-        deployment.produce("arms", self.events.pool_changes(range(0), 0, int(1000 * time.time())))
+        deployment.produce("arms", self.events.pool_changes(range(0), range(10), int(1000 * time.time())))
 
     def visit(self, count):
         """The decisions, in order, after their clicks are sent."""

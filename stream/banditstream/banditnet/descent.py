@@ -75,6 +75,18 @@ class SoftmaxPolicy(nn.Module):
         return torch.cat(parts).cpu().double().numpy()
 
 
+def _rarities(propensities: Floats) -> Floats:
+    """1/propensity, in units of a common row's, and bounded."""
+    common = np.quantile(propensities, 0.75)
+    return common / np.maximum(propensities, common / _MAX_RARITY)  # type: ignore[no-any-return]
+
+
+def rebalanced(feedback: Feedback, rows: Ints) -> Ints:
+    """`rows`, with those of rarely shown arms repeated. A batch wastes less on repeats than on weights."""
+    repeats = np.rint(_rarities(feedback.propensities[rows]) ** _RARITY_POWER)
+    return np.repeat(rows, np.maximum(repeats, 1).astype(np.int64))
+
+
 def warm_loss(feedback: Feedback, gains: Floats, training: Ints) -> Loss:
     """The log-likelihood of each row's gain, in [0, 1], given the shown arm's lead over its rivals.
 
@@ -82,17 +94,13 @@ def warm_loss(feedback: Feedback, gains: Floats, training: Ints) -> Loss:
     with many arms, most of them. This loss has no such factor, and it too ranks arms by expected reward.
     """
     slots = np.zeros(len(feedback), np.int64) if feedback.slots is None else feedback.slots
-    rarity = 1 / np.maximum(feedback.propensities, 1e-12)
-    rarity = np.minimum(rarity, _MAX_RARITY * np.median(rarity[training]))
-    rarity /= rarity[training].mean()
     # With no lead, an arm earns what a random one does in that slot, so a low slot is not blamed on its arm.
-    earned, shown = (
-        np.bincount(slots[training], w[training], slots.max() + 1) for w in (gains * rarity, rarity)
+    weights = _rarities(feedback.propensities[training])
+    earned, missed = (
+        np.bincount(slots[training], weights * share[training], slots.max() + 1)
+        for share in (gains, 1 - gains)
     )
-    offsets = np.log((earned + 0.5) / (shown - earned + 0.5)).astype(np.float32)
-    weights = rarity**_RARITY_POWER
-    weights = (weights / weights[training].mean()).astype(np.float32)
-    targets = gains.astype(np.float32)
+    offsets, targets = np.log((earned + 0.5) / (missed + 0.5)).astype(np.float32), gains.astype(np.float32)
 
     def loss(policy: SoftmaxPolicy, rows: Ints) -> Tensor:
         logits, column = policy.logged(feedback, rows)
@@ -101,9 +109,7 @@ def warm_loss(feedback: Feedback, gains: Floats, training: Ints) -> Loss:
         rivals = torch.where(count > 0, others.logsumexp(dim=1) - count.clamp(min=1).log(), 0)
         lead = logits.gather(1, column)[:, 0] - _RIVALRY * rivals
         return functional.binary_cross_entropy_with_logits(
-            lead + policy.tensor(offsets[slots[rows]]),
-            policy.tensor(targets[rows]),
-            policy.tensor(weights[rows]),
+            lead + policy.tensor(offsets[slots[rows]]), policy.tensor(targets[rows])
         )
 
     return loss

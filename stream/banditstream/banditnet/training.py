@@ -11,7 +11,14 @@ import torch
 from torch import nn
 
 from banditstream.arrays import Floats, Ints
-from banditstream.banditnet.descent import Loss, SoftmaxPolicy, descend, mean_loss, translated_loss, warm_loss
+from banditstream.banditnet.descent import (
+    SoftmaxPolicy,
+    descend,
+    mean_loss,
+    rebalanced,
+    translated_loss,
+    warm_loss,
+)
 from banditstream.banditnet.feedback import Feedback, Split
 from banditstream.banditnet.network import HIDDEN, Network
 from banditstream.errors import InputError
@@ -138,7 +145,7 @@ def train(
         start = SoftmaxPolicy(fresh).to(choose_device(options.device))
         _check_network(start, feedback)
         if options.warm_start:
-            start = _warm_start(start, warm_loss(feedback, gains, split.training), split, options, advance)
+            start = _warm_start(start, feedback, gains, split, options, advance)
         trials = []
         for translation in translations:
             policy = copy.deepcopy(start)
@@ -166,17 +173,23 @@ def train(
 
 
 def _warm_start(
-    fresh: SoftmaxPolicy, loss: Loss, split: Split, options: Options, advance: Callable[[int], None]
+    fresh: SoftmaxPolicy,
+    feedback: Feedback,
+    gains: Floats,
+    split: Split,
+    options: Options,
+    advance: Callable[[int], None],
 ) -> SoftmaxPolicy:
     """Labels want a high learning rate, at which clicks teach mostly noise. So a noisy log tries both."""
-    steps, held_out = options.steps_for(len(split.training)), _sample(split.selection)
+    steps, loss = options.steps_for(len(split.training)), warm_loss(feedback, gains, split.training)
+    rows, held_out = rebalanced(feedback, split.training), _sample(rebalanced(feedback, split.selection))
 
     def attempt(steps: int, rate: float) -> tuple[float, SoftmaxPolicy]:
         policy = copy.deepcopy(fresh)
         descend(
             policy,
             loss,
-            split.training,
+            rows,
             steps=steps,
             batch_size=options.batch_size,
             rate=rate,

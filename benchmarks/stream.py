@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 import orjson
 
+from benchmarks import replay
 from benchmarks.harness import OURS, Row, show
 from benchmarks.sides import JOIN, Side, cpu_s
 from tests.broker import Cluster
@@ -33,8 +34,6 @@ def costs(sides, rounds):
 
 
 def throughput(address, scale, rounds):
-    from benchmarks.replay import cost_us as replay_cost_us
-
     with ExitStack() as stack:
         sides = {
             name: (stack.enter_context(Side(address, peer)), events // scale)
@@ -49,9 +48,8 @@ def throughput(address, scale, rounds):
     for peer, target in ((VOWPAL, 10), (QUIX, 2), (BARE, 0.5)):
         samples = {OURS: found[OURS], peer: found[peer]}
         yield Row("Worker on Kafka, exactly once", samples, UNIT, target, headline=True)
-    for work, recorded in (("`replay`", False), ("`replay` with recorded decisions", True)):
-        samples = [replay_cost_us(500_000 // scale, recorded) for _ in range(3)]
-        yield Row(work, {OURS: samples, "the worker": found[OURS]}, UNIT, 1)
+    for kind, samples in replay.costs(500_000 // scale, rounds).items():
+        yield Row(f"`replay` of a recording {kind}", {OURS: samples, "the worker": found[OURS]}, UNIT, 1)
 
 
 def latency(address, scale, rounds):

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from banditstream.cli._options import group_config_option
 from banditstream.errors import BanditStreamError
 
 _EXTRAS = {"polars": "offline", "matplotlib": "offline", "sklearn": "offline", "torch": "banditnet"}
@@ -42,13 +43,9 @@ class _Commands(click.Group):
             ) from None
 
 
-def _remember_config(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
-    ctx.meta["config"] = path
-
-
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="banditstream")
-@click.option("--config", metavar="FILE", expose_value=False, callback=_remember_config, hidden=True)
+@group_config_option
 def main() -> None:
     """Pick what to show each visitor and learn from their clicks, on Kafka.
 

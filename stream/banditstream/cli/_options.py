@@ -16,6 +16,13 @@ config_option = click.option(
     default=lambda: click.get_current_context().meta.get("config"),
     help="Settings file (TOML). BANDITSTREAM_* variables override it.",
 )
+# A group takes --config too, so that it may stand before the subcommand.
+group_config_option = click.option(
+    "--config",
+    hidden=True,
+    expose_value=False,
+    callback=lambda ctx, _, path: path and ctx.meta.update(config=path),
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
@@ -33,6 +40,17 @@ def print_json(document: object) -> None:
     import orjson
 
     click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))
+
+
+def tune_for_batches() -> None:
+    """Process-wide settings for commands that stream events. Call it before NumPy is imported."""
+    import gc
+    import os
+
+    # Idle BLAS threads would only spin, and sums must not depend on how many threads share them.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # A batch makes tens of thousands of short-lived objects and no cycles.
+    gc.set_threshold(200_000)
 
 
 def stop_on_signal() -> "threading.Event":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from banditstream.cli._log_options import log_options
-from banditstream.cli._options import config_option, json_option, print_json, start
+from banditstream.cli._options import config_option, group_config_option, json_option, print_json, start
 
 if TYPE_CHECKING:
     from banditstream.offline.logs import Log
@@ -24,12 +24,9 @@ _COLUMNS = {
 
 
 @click.group()
-@click.option("--config", metavar="FILE", hidden=True)
-@click.pass_context
-def command(ctx: click.Context, config: str | None) -> None:
+@group_config_option
+def command() -> None:
     """See or export the live model, or start a new one warm."""
-    if config:
-        ctx.meta["config"] = config
 
 
 @command.command()

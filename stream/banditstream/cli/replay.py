@@ -1,6 +1,5 @@
-import gc
 import math
-import os
+import shutil
 import tempfile
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -9,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from banditstream.cli._options import config_option, json_option, print_json, start, stop_on_signal
+from banditstream.cli._options import (
+    config_option,
+    json_option,
+    print_json,
+    start,
+    stop_on_signal,
+    tune_for_batches,
+)
 
 if TYPE_CHECKING:
     from banditstream.recording.folder import Recording
@@ -68,10 +74,7 @@ def command(
     ):
         if wrong:
             raise click.UsageError(cause)
-    # Sums must not depend on how many threads share them.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    # A batch makes tens of thousands of short-lived objects and no cycles.
-    gc.set_threshold(200_000)
+    tune_for_batches()
     settings = start(config)
     if to_kafka:
         sent = _feed(folder, settings, speed or 1.0, keep_times)
@@ -116,6 +119,8 @@ def _open(stack: ExitStack, folder: Path, settings: "Settings", decisions: bool)
 def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     from banditstream.cli._progress import progress_bar
     from banditstream.features.encoders import model_spec
+    from banditstream.files import drafting, open_bytes
+    from banditstream.recording.folder import file_of
     from banditstream.recording.replay import check_out, replay
     from banditstream.worker.policy_file import PolicyFile
 
@@ -125,7 +130,12 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     with ExitStack() as stack:
         recording = _open(stack, folder, settings, decisions=True)
         with progress_bar("Replaying", recording.impressions.size) as advance:
-            return replay(recording, settings, out, policy, advance)
+            report = replay(recording, settings, out, policy, advance)
+    # `evaluate` and `train` take the pools and the arms' features from beside the outcomes.
+    if arms := file_of(folder, "arms"):
+        with open_bytes(arms) as file, drafting(out) as draft, (draft / "arms.jsonl").open("wb") as copy:
+            shutil.copyfileobj(file, copy)
+    return report
 
 
 def _feed(folder: Path, settings: "Settings", speed: float, keep_times: bool) -> dict[str, int]:

@@ -4,16 +4,13 @@ from pathlib import Path
 
 import click
 
-from banditstream.cli._options import config_option, json_option, print_json, start
+from banditstream.cli._options import config_option, group_config_option, json_option, print_json, start
 
 
 @click.group()
-@click.option("--config", metavar="FILE", hidden=True)
-@click.pass_context
-def command(ctx: click.Context, config: str | None) -> None:
+@group_config_option
+def command() -> None:
     """Set up a deployment's Kafka topics."""
-    if config:
-        ctx.meta["config"] = config
 
 
 @command.command()

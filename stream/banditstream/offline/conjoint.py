@@ -1,6 +1,5 @@
 """Fit the paper's features to a log of raw ones, and write a log again with them."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from scipy import sparse
 from banditstream.errors import InputError
 from banditstream.features.conjoint import Conjoint
 from banditstream.features.conjoint_fit import fit_conjoint
+from banditstream.files import drafting
 from banditstream.offline.logs import Batch, Log
 
 _JSON = msgspec.json.Encoder()
@@ -46,9 +46,8 @@ def apply_to_log(features: Conjoint, log: Log, folder: Path) -> int:
         )
     if any(folder.glob("outcomes.jsonl*")) or any(folder.glob("arms.jsonl*")):
         raise InputError(f"{folder} already holds a log; choose another folder")
-    folder.mkdir(parents=True, exist_ok=True)
     rows = 0
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as drafts:
+    with drafting(folder) as drafts:
         with Path(drafts, "outcomes.jsonl").open("wb") as file:
             for batch in log:
                 file.write(_JSON.encode_lines(_outcomes(features, batch, rows)))
@@ -56,8 +55,6 @@ def apply_to_log(features: Conjoint, log: Log, folder: Path) -> int:
         vectors = features.articles.transform(batch.arm_features).tolist()
         arms = [{"id": arm, "features": vector} for arm, vector in zip(batch.arm_ids, vectors, strict=True)]
         Path(drafts, "arms.jsonl").write_bytes(_JSON.encode_lines(arms))
-        for name in ("arms.jsonl", "outcomes.jsonl"):
-            Path(drafts, name).replace(folder / name)
     return rows
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from banditstream.errors import InputError
-from banditstream.offline.logs.files import open_bytes, plain_or_gzip
+from banditstream.files import open_bytes, plain_or_gzip
 from banditstream.recording.replay import REPORT, STREAMS
 
 _NAMES = (*(f"{name}.jsonl" for name in STREAMS.values()), REPORT)

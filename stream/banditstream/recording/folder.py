@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from banditstream.errors import InputError
-from banditstream.offline.logs.files import open_bytes, plain_or_gzip
+from banditstream.files import open_bytes, plain_or_gzip
 from banditstream.recording import dating
 from banditstream.recording.lines import Lines, read_lines
 from banditstream.recording.timeline import Timeline
@@ -104,16 +104,6 @@ def _read_manifest(path: Path) -> Manifest:
         return msgspec.convert(fields, Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error}); a recording also works without it") from None
-
-
-@contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """An empty folder whose files move into `folder` if the block succeeds, and vanish if it fails."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
-        yield Path(draft)
-        for path in sorted(Path(draft).iterdir()):
-            path.replace(folder / path.name)
 
 
 def create_lines(folder: Path, name: str, compress: bool = False) -> BufferedIOBase:

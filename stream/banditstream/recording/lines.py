@@ -15,7 +15,7 @@ from banditstream.engine.events import Id, Time, parse_time
 from banditstream.engine.records import Records
 from banditstream.engine.text import Text
 from banditstream.errors import InputError
-from banditstream.offline.logs.files import open_bytes
+from banditstream.files import open_bytes
 
 TS, KEY, LINE = range(3)
 UNUSABLE, UNDATED = -1, 0  # in place of a time

@@ -12,13 +12,13 @@ from banditstream.engine.events import Arm, decode, parse_time
 from banditstream.engine.records import Records, Rejected, dead_letters
 from banditstream.engine.text import json_column
 from banditstream.errors import InputError
+from banditstream.files import drafting
 from banditstream.recording.folder import (
     MANIFEST,
     ROLES,
     VERSION,
     Manifest,
     create_lines,
-    drafting,
     file_of,
     write_lines,
 )

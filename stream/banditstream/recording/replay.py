@@ -9,8 +9,9 @@ import orjson
 
 from banditstream.engine.decider import ServedPolicy
 from banditstream.errors import InputError
+from banditstream.files import drafting
 from banditstream.recording.driver import Driver
-from banditstream.recording.folder import Recording, create_lines, drafting, file_of, write_lines
+from banditstream.recording.folder import Recording, create_lines, file_of, write_lines
 from banditstream.settings.sections import Role, Settings
 from banditstream.sidecar.tally import Tally
 

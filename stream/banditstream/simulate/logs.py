@@ -5,7 +5,6 @@ import gzip
 import heapq
 import io
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import numpy as np
 
 from banditstream.arrays import Floats, Ints
 from banditstream.errors import InputError
+from banditstream.files import drafting
 from banditstream.simulate.events import Events, Record
 from banditstream.simulate.source import Visits
 
@@ -156,10 +156,8 @@ class LogWriter:
 def _draft(path: Path) -> Iterator[Path]:
     """Where to build the file or folder that then takes the place of `path`."""
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        yield Path(folder, path.name)
-        Path(folder, path.name).replace(path)
+    with drafting(path.parent) as folder:
+        yield folder / path.name
 
 
 def _open(path: Path) -> BinaryIO:

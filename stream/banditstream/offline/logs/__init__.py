@@ -6,8 +6,8 @@ from importlib import import_module
 from pathlib import Path
 
 from banditstream.errors import InputError
+from banditstream.files import open_bytes
 from banditstream.offline.logs.batch import ArmTally, Batch, Pools
-from banditstream.offline.logs.files import open_bytes
 from banditstream.offline.logs.log import Log, LogOptions, Summary
 
 __all__ = ["ArmTally", "Batch", "Log", "LogOptions", "Pools", "Summary", "open_log"]

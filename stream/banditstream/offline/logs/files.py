@@ -1,33 +1,18 @@
 """Files of lines, plain or gzip, read in bounded memory."""
 
-import gzip
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from io import BufferedIOBase
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from banditstream.errors import InputError
+from banditstream.files import open_bytes
 
 _MAX_LINE_MB = 4
 _BLOCK_BYTES = 2 * _MAX_LINE_MB << 20
 
 Record = TypeVar("Record")
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[BufferedIOBase]:
-    """The file, unpacked if its name ends in .gz, and past any UTF-8 byte order mark."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            if file.read(3) != b"\xef\xbb\xbf":
-                file.seek(0)
-            yield file
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is not a complete gzip file: {error}") from None
 
 
 def whole_lines(path: Path) -> Iterator[memoryview]:
@@ -61,7 +46,3 @@ def json_lines(path: Path, kind: type[Record]) -> Iterator[tuple[list[int], list
             raise InputError(f"{path}, line {numbers[len(records)]}: {error}") from None
         first += len(lines)
         yield numbers, records
-
-
-def plain_or_gzip(folder: Path, name: str) -> Path | None:
-    return next((path for path in (folder / name, folder / f"{name}.gz") if path.is_file()), None)

@@ -14,10 +14,11 @@ import numpy as np
 from banditstream.arrays import Floats, Ints
 from banditstream.engine.pool import pool_version
 from banditstream.errors import InputError
+from banditstream.files import plain_or_gzip
 from banditstream.offline.logs.arm_history import Features, Time, pools_over_time, read_changes, times_ms
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.encoding import fitting_encoder, stated_encoders
-from banditstream.offline.logs.files import json_lines, plain_or_gzip
+from banditstream.offline.logs.files import json_lines
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 
 _VERSION = 1

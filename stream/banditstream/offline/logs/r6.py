@@ -7,9 +7,10 @@ import numpy as np
 
 from banditstream.arrays import Ints
 from banditstream.errors import InputError
+from banditstream.files import open_bytes
 from banditstream.model.statistics import unusable
 from banditstream.offline.logs.batch import Batch, Pools
-from banditstream.offline.logs.files import open_bytes, whole_lines
+from banditstream.offline.logs.files import whole_lines
 from banditstream.offline.logs.log import Log, LogOptions
 from banditstream.offline.logs.r6_parser import CAUSES, Columns, parse
 

@@ -10,7 +10,7 @@ import polars as pl
 from banditstream import tables
 from banditstream.arrays import Floats
 from banditstream.errors import InputError
-from banditstream.offline.logs.files import open_bytes
+from banditstream.files import open_bytes
 
 LINE = "\0line"
 _CELLS = 2_000_000  # in one frame

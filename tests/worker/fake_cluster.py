@@ -11,7 +11,7 @@ from banditstream.kafka.topics import PARTITIONED, ROLES
 from banditstream.worker.ports import Assignment, Interrupted
 from tests.worker.fake_log import Log, Reader, Transaction
 
-SESSION_S, TRANSACTION_S = 1.5, 2.5
+SESSION_S = 1.5
 
 
 class Crash(BaseException):
@@ -25,6 +25,7 @@ class Cluster:
         self.settings, self.random, self.now = settings, random.Random(seed), 1.7e9
         self.logs = {role: [Log() for _ in range(partitions if role in PARTITIONED else 1)] for role in ROLES}
         self.faults, self.seen = 0.0, Counter()
+        self.transaction_s = self.random.choice([1, 4]) * SESSION_S  # a zombie's may outlive its session
         self.meanwhile = self.sleep
         self.offsets, self.unstable = {}, []
         self.generation, self.members, self.rebalancing = 0, {}, False
@@ -100,11 +101,11 @@ class Link:
         self.cluster, self.heard, self.readers = cluster, cluster.now, {}
         self._assignment = self._transaction = None
 
-    def call(self, name, weight=1):
+    def call(self, name, freezes=1):
         cluster = self.cluster
-        if cluster.chance(0.0015 * weight, f"crash in {name}"):
+        if cluster.chance(0.0015 * min(freezes, 3), f"crash in {name}"):
             raise Crash
-        if cluster.chance(0.0015 * weight, f"freeze in {name}"):
+        if cluster.chance(0.0015 * freezes, f"freeze in {name}"):
             cluster.meanwhile(cluster.random.uniform(0.1, 3 * SESSION_S))
         self.heard = cluster.now
 
@@ -138,7 +139,7 @@ class Link:
 
     def ask_offsets(self, role, partitions, end):
         cluster, logs = self.cluster, self.cluster.logs[role]
-        self.call("ask")
+        self.call("ask", 1 if end else 5)  # only a restore asks for first offsets
         offsets = {each: logs[each].end if end else logs[each].first for each in partitions}
         down = any(cluster.now < logs[each].down_until for each in partitions)
         ready = cluster.now + (1.0 if down else cluster.random.random() if cluster.chance(0.02) else 0)
@@ -161,7 +162,7 @@ class Link:
         cluster = self.cluster
         self._settle()
         self._transaction = transaction = Transaction()
-        cluster.later(TRANSACTION_S, partial(cluster.finish, transaction, False))
+        cluster.later(cluster.transaction_s, partial(cluster.finish, transaction, False))
         for role, keys, values, partitions in outgoing:
             self._step("produce")
             for key, value, partition in zip(keys, values, partitions, strict=True):
@@ -180,7 +181,7 @@ class Link:
             raise Interrupted("the commit timed out, but it had taken effect")
 
     def _step(self, name):
-        self.call(name, 3)
+        self.call(name, 8 if name == "commit" else 3)
         if self._transaction.committed is not None:
             self.cluster.seen["timed out"] += 1
             raise Interrupted("the transaction timed out")

@@ -210,7 +210,8 @@ def run_schedule(seed, seconds=12):
     simulation = Simulation(seed, partitions=1 + seed % 3, options=options)
     cluster = simulation.cluster
     cluster.faults = simulation.random.choice([0.5, 2, 4])
-    simulation.start()
+    for _ in range(simulation.random.randint(1, 3)):
+        simulation.start()
     simulation.traffic(seconds)
     for _ in range(14):
         cluster.later(simulation.random.uniform(0, seconds), simulation.trouble)

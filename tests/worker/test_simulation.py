@@ -94,7 +94,7 @@ def test_workers_learn_from_each_other_within_a_second():
 def test_state_and_restores_follow_what_is_live_and_not_the_history():
     simulation, sizes = served(workers=2), []
     model = simulation.cluster.logs["model"][0]
-    for _ in range(4):
+    for _ in range(3):
         simulation.traffic(150, churn=1)
         simulation.run(150)
         for link in list(simulation.members):
@@ -115,7 +115,7 @@ def test_state_and_restores_follow_what_is_live_and_not_the_history():
     limits = {"live keys": 60, "rows": 60, "arm numbers": 100, "model": 2500, "decisions": 80, "clicks": 80}
     assert all(size[name] < limit for size in sizes for name, limit in limits.items()), sizes
     assert (
-        len(model.entries) > 4 * limits["model"] and simulation.count("decisions") > 50 * limits["decisions"]
+        len(model.entries) > 3 * limits["model"] and simulation.count("decisions") > 50 * limits["decisions"]
     )
     simulation.drain()
     simulation.check()

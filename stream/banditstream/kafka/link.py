@@ -8,7 +8,6 @@ from typing import Any
 import structlog
 from confluent_kafka import (
     Consumer,
-    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     TopicCollection,
@@ -26,6 +25,7 @@ from banditstream.settings.sections import Kafka, Role
 from banditstream.worker.ports import Answer, Assignment, Commit, Interrupted
 
 _TIMEOUT_S = 10.0
+_NOT_YET = (KafkaError.UNSTABLE_OFFSET_COMMIT, KafkaError._TIMED_OUT, KafkaError._WAIT_COORD)
 _GROUP_REFUSED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.INCONSISTENT_GROUP_PROTOCOL)
 
 
@@ -40,6 +40,7 @@ class KafkaLink:
         self._admin = clients.admin(kafka)
         self._transactions = Transactions(kafka, stopping)
         self._readers: dict[Role, KafkaReader] = {}
+        self._lookups: dict[bool, Consumer] = {}  # read the group's offsets, and never join it
         self._group: Consumer | None = None
         self._assignment: Assignment | None = None
         self._membership: Any = None
@@ -62,7 +63,8 @@ class KafkaLink:
 
     def _topics(self) -> dict[str, Any]:
         for timeout_s in (1, 2, 3, 4):  # in pieces, so that a stop need not wait for all of it
-            self._check_stopping()
+            if self._stopping():
+                raise Interrupted("stopping before Kafka has answered")
             try:
                 return dict(self._admin.list_topics(timeout=timeout_s).topics)
             except KafkaException as error:
@@ -86,10 +88,6 @@ class KafkaLink:
                 raise Interrupted(clients.unreachable(self._kafka, error)) from None
 
         return answer
-
-    def _check_stopping(self) -> None:
-        if self._stopping():
-            raise Interrupted("stopping before Kafka has answered")
 
     def assignment(self, wait_s: float = 0) -> Assignment | None:
         try:
@@ -139,23 +137,24 @@ class KafkaLink:
         if not partitions:
             return {}
         wanted = [TopicPartition(self._kafka.topic(role), partition) for partition in partitions]
-        request = [ConsumerGroupTopicPartitions(self._kafka.group, wanted)]
-        (future,) = self._admin.list_consumer_group_offsets(
-            request, require_stable=stable, request_timeout=_TIMEOUT_S
-        ).values()
-        while wait([future], 0.1).not_done:
-            self._check_stopping()
+        # Not the admin client's call, which can crash librdkafka when the coordinator dies.
+        if stable not in self._lookups:
+            level = "read_committed" if stable else "read_uncommitted"
+            fixed = {"group.id": self._kafka.group, "isolation.level": level}
+            self._lookups[stable] = clients.consumer(self._kafka, fixed)
         try:
-            found = future.result().topic_partitions
+            found = self._lookups[stable].committed(wanted, _TIMEOUT_S / 5 if stable else _TIMEOUT_S)
             for each in found:
                 if each.error:
                     raise KafkaException(each.error)
         except KafkaException as error:
-            if error.args[0].code() == KafkaError.UNSTABLE_OFFSET_COMMIT:
+            if stable and error.args[0].code() in _NOT_YET:
                 return None
             raise Interrupted(
                 f"reading the group's offsets: {clients.describe(self._kafka, error)}"
             ) from None
+        finally:
+            self._lookups[stable].poll(0)
         return {
             each.partition: Commit(role, each.partition, each.offset, each.metadata or "")
             for each in found
@@ -198,4 +197,6 @@ class KafkaLink:
                 self._group.close()
         for reader in self._readers.values():
             reader.close()
+        for lookup in self._lookups.values():
+            lookup.close()
         self._transactions.close()

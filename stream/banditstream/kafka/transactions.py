@@ -16,7 +16,8 @@ from banditstream.kafka import clients
 from banditstream.settings.sections import Kafka
 from banditstream.worker.ports import Commit, Interrupted
 
-_CALL_S = 1.0
+_CALL_S = 5.0  # offsets are sent again from the start after each wait, so it must suit a slow broker
+_ABORT_S = 1.0  # the next producer, or the broker, finishes an abort that takes longer
 _RETRY_S = 20.0
 _QUEUED = 200_000  # a transaction with more records waits for the broker as it goes
 _NEEDS_AN_OPERATOR = {
@@ -67,7 +68,7 @@ class Transactions:
             self._retrying(producer.commit_transaction)
         except (KafkaException, BufferError) as error:
             with suppress(KafkaException):
-                producer.abort_transaction(_CALL_S)
+                producer.abort_transaction(_ABORT_S)
             _log(producer)
             self._producer = None
             if isinstance(error, BufferError):

@@ -54,7 +54,7 @@ class Link(Protocol):
         """Take part in the group. None during a rebalance."""
 
     def committed(self, role: Role, partitions: Sequence[int], stable: bool) -> dict[int, Commit] | None:
-        """The group's offsets, where it has any. With `stable`, None while a transaction may change them."""
+        """The group's offsets, where it has any. With `stable`, None until they are known to be final."""
 
     def ask_offsets(self, role: Role, partitions: Sequence[int], end: bool) -> Answer[dict[int, int]]:
         """Ask for each partition's first offset or its end, which includes open transactions."""

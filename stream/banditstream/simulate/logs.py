@@ -84,6 +84,7 @@ class LogWriter:
             pl.scan_csv(text, schema_overrides=ids, infer_schema_length=10_000, glob=False).sink_parquet(
                 draft
             )
+            text.unlink()
             return clicks
 
     def recording(self, folder: Path) -> int:

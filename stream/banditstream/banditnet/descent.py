@@ -47,21 +47,20 @@ class SoftmaxPolicy(nn.Module):
         if inputs.dtype == torch.float64 and not isinstance(self.network, Network):
             inputs = inputs.float()
         if candidates is None:
-            logits: Tensor = self.network(inputs).float() * self.sharpness
-            return logits
+            return torch.mul(self.network(inputs).float(), self.sharpness)
         columns = self.tensor(np.maximum(candidates, 0))
         if isinstance(self.network, Network):  # score only the arms in play, however many have retired
             arms, columns = torch.unique(columns, return_inverse=True)
             scores = self.network(inputs, arms)
         else:
             scores = self.network(inputs).float()
-        logits = scores.gather(1, columns) * self.sharpness
+        logits = torch.gather(scores, 1, columns) * self.sharpness
         return logits.masked_fill(self.tensor(candidates < 0), _EXCLUDED)
 
     def logged(self, feedback: Feedback, rows: Ints) -> tuple[Tensor, Tensor]:
         """For these rows, the candidates' logits and the shown arm's column, as (rows, 1)."""
         candidates, column = feedback.candidates(rows)
-        return self(feedback.contexts[rows], candidates), self.tensor(column).long()[:, None]
+        return self.forward(feedback.contexts[rows], candidates), self.tensor(column).long()[:, None]
 
     def log_probabilities(self, feedback: Feedback, rows: Ints) -> Tensor:
         """log π(shown arm) for these rows."""
@@ -78,7 +77,7 @@ class SoftmaxPolicy(nn.Module):
 def _rarities(propensities: Floats) -> Floats:
     """1/propensity, in units of a common row's, and bounded."""
     common = np.quantile(propensities, 0.75)
-    return common / np.maximum(propensities, common / _MAX_RARITY)  # type: ignore[no-any-return]
+    return common / np.maximum(propensities, common / _MAX_RARITY)
 
 
 def rebalanced(feedback: Feedback, rows: Ints) -> Ints:

@@ -66,7 +66,8 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:  # type: ignore[union-attr]
+                members = archive.zip.infolist() if archive.zip else []
+                if sum(member.file_size for member in members) > MAX_BYTES:
                     raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
                 header = archive[_HEADER].tobytes()
                 version = msgspec.json.decode(header, type=_Version).version

@@ -93,5 +93,5 @@ def _solve(grams: Floats, moments: Floats, ridge: float) -> Floats:
         grams.sum(axis=0) + np.minimum(penalty, _MAX_CONSTANT_RIDGE), moments.sum(axis=0)
     )
     penalty[0, 0] = min(ridge, _MAX_CONSTANT_RIDGE)
-    own: Floats = np.linalg.solve(grams + penalty, (moments - grams @ common)[..., None])[..., 0]
-    return own + common  # type: ignore[no-any-return]
+    own = np.linalg.solve(grams + penalty, (moments - grams @ common)[..., None])[..., 0]
+    return np.asarray(own + common, np.float64)

@@ -66,7 +66,7 @@ class Shadow(Target):
         return np.zeros(len(batch), np.bool_) if batch.would_choose is None else batch.would_choose >= 0
 
     def chances(self, batch: Batch, offered: Mask) -> Floats:
-        return np.equal.outer(np.asarray(batch.would_choose), batch.live.arms).astype(np.float64)
+        return np.where(np.asarray(batch.would_choose)[:, None] == batch.live.arms, 1.0, 0.0)
 
 
 class Function(Target):

@@ -27,7 +27,7 @@ VOWPAL = (
     "--squarecb -l 0.005 --power_t 0",
     "--squarecb -l 0.02 --power_t 0",
 )
-ALPHAS = (1.0, 0.3, 0.1, 0.03)
+ALPHAS = (1.0, 0.3, 0.1, 0.03, 0.01)
 GRIDS = {"Vowpal Wabbit": (VowpalWabbit, VOWPAL), "contextualbandits": (ContextualBandits, ALPHAS)}
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from banditstream.arrays import Ints, Mask
+from banditstream.arrays import Floats, Ints, Mask
 from banditstream.engine import stored
 from banditstream.engine.ledger import ARM, DIRTY, PARTITION, SEAL, STORED, Cell, Ledger
 from banditstream.engine.pool import Pool
@@ -45,6 +45,7 @@ class Sharing:
         self.position = 0
         self.heard_ms = 0  # the latest event time in any record read
         self._shape, self._partitions, self._ledger, self._pool = shape, partitions, ledger, pool
+        self._parts: dict[tuple[int, int], Floats] = {}  # of an archive being read, by serial and place
         self._leaving: dict[str, tuple[int, int]] = {}  # sealed arms, with the pool's progress when noticed
 
     @property
@@ -71,10 +72,10 @@ class Sharing:
     def _read(self, key: bytes, value: bytes | None) -> None:
         serial, clock_ms, body = stored.read_header(value, self._shape) if value else (0, 0, None)
         self.heard_ms = max(self.heard_ms, clock_ms)
-        if key == stored.ARCHIVE_KEY:
-            self._ledger.put_archive(np.frombuffer(body or b"", np.float64).copy(), clock_ms)
-            return
         kind, number, *rest = key.split(b"/", 4)
+        if kind == b"archive":
+            self._read_archive(int(number), serial, clock_ms, np.frombuffer(body or b"", np.float64))
+            return
         partition = int(number)
         if partition in self.owned and (kind == b"partition" or rest[1] == b"0"):
             if serial > self.owned[partition].serial:
@@ -94,6 +95,16 @@ class Sharing:
         self._ledger.put(cell, record.row, clock_ms)
         if record.features_version > self._pool.arms.versions[cell.arm]:
             self._pool.arms.describe(cell.arm, record.features, record.features_version)
+
+    def _read_archive(self, part: int, serial: int, clock_ms: int, numbers: Floats) -> None:
+        """Compaction may leave only some parts of an old archive. A whole one then follows."""
+        self._parts = {key: kept for key, kept in self._parts.items() if key[0] == serial}
+        self._parts[serial, part] = numbers[1:]
+        if [len(self._parts)] == numbers[:1].tolist():
+            self._ledger.put_archive(
+                np.concatenate([self._parts[key] for key in sorted(self._parts)]), clock_ms
+            )
+            self._parts = {}
 
     def forget_unstored(self, partition: int) -> None:
         """After a release: drop the rows that were never written, which its next owner makes again."""
@@ -161,7 +172,7 @@ class Sharing:
         entries: list[Entry] = []
         if folding or rewrite:
             archive = ledger.folded(self._pool.lineup, folding) if folding else ledger.archive
-            entries.append((stored.ARCHIVE_KEY, self._header(0) + archive.tobytes()))
+            entries += stored.archive_entries(self._header(0), archive)
             for row in sealed:
                 cell = ledger.cell(row)
                 if self._pool.arms.ids[cell.arm] in folding:

@@ -11,7 +11,7 @@ from banditstream.arrays import Floats, Ints
 from banditstream.errors import ClusterError, SettingsError
 
 FORMAT = 1
-ARCHIVE_KEY = b"archive"
+ARCHIVE_PART = 1 << 20  # numbers in one record: a wide hybrid model's archive outgrows any message
 _HEADER = struct.Struct("<HHHIqq")  # format, the three fields of `Shape`, serial, event time
 _CELL = struct.Struct("<q")  # version of the features
 _NEW_MODEL = (
@@ -61,6 +61,14 @@ class CellRecord(NamedTuple):
 
 def cell_key(partition: int, slot: int, seal: int, arm: str) -> bytes:
     return b"cell/%d/%d/%d/%s" % (partition, slot, seal, arm.encode())
+
+
+def archive_entries(head: bytes, archive: Floats) -> list[tuple[bytes, bytes]]:
+    """Each part's key says which it is, and its first number how many there are."""
+    parts = np.split(archive, range(ARCHIVE_PART, len(archive), ARCHIVE_PART))
+    return [
+        (b"archive/%d" % at, head + np.append(len(parts), part).tobytes()) for at, part in enumerate(parts)
+    ]
 
 
 def checkpoint_key(partition: int) -> bytes:

@@ -101,7 +101,7 @@ class WarmStart:
         """Sealed cells of no partition, whose seal is the time until which they are not folded."""
         # The time in a header moves the workers' event time on, which only fading needs.
         header = stored.header(self._shape, 0, self._now_ms if self._spec.half_life_s else 0)
-        entries = {stored.ARCHIVE_KEY: header + totals.archive.tobytes()} if len(totals.archive) else {}
+        entries = dict(stored.archive_entries(header, totals.archive))
         for row in rows.tolist():
             arm = totals.row_arm[row]
             key = stored.cell_key(

@@ -21,7 +21,9 @@ def bare(address, prefix):
     group, topic = f"{prefix}banditstream", f"{prefix}decisions"
     reading = {"group.id": group, "enable.auto.commit": False, "auto.offset.reset": "earliest", **FETCH}
     consumer = Consumer({"bootstrap.servers": address, **reading})
-    producer = Producer({"bootstrap.servers": address, "transactional.id": group, **PRODUCE})
+    producer = Producer(
+        {"bootstrap.servers": address, "transactional.id": group, "linger.ms": 500, **PRODUCE}
+    )
     producer.init_transactions()
     consumer.subscribe([f"{prefix}impressions"])
     produce, loads, dumps = producer.produce, orjson.loads, orjson.dumps

@@ -167,6 +167,7 @@ class Link:
             self._step("produce")
             for key, value, partition in zip(keys, values, partitions, strict=True):
                 cluster.logs[role][partition].append(key, value, transaction)
+        offsets = list(offsets)
         self._step("offsets")
         if offsets and (self not in cluster.members or self._assignment.epoch != cluster.generation):
             cluster.seen["fenced"] += 1

@@ -12,6 +12,7 @@ from banditstream.engine import text
 from banditstream.engine.events import Features
 from banditstream.engine.pool import Arms
 from banditstream.engine.text import Text
+from banditstream.engine.weave import weave
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder
 from banditstream.model import BUCKETS, DEPLOY
@@ -150,13 +151,13 @@ class Codec:
         self._excluded = text.from_rows([reason and b',"excluded":"%s"' % reason for reason in reasons])
 
     def decisions(self, table: Decisions) -> list[bytes]:
-        return text.weave(self._columns(table), b"}")
+        return weave(self._columns(table), b"}")
 
     def outcomes(self, table: Decisions) -> list[bytes]:
         rewards = text.number_column(np.where(np.isnan(table.rewards), 0.0, table.rewards))
         excluded = self._excluded.take(table.numbers[:, FLAGS].copy())
         closing = [(b',"rewards":[', rewards.grouped(table.starts)), (b"]", excluded)]
-        return text.weave(self._columns(table) + closing, b"}")
+        return weave(self._columns(table) + closing, b"}")
 
     def _columns(self, table: Decisions) -> list[tuple[bytes, Text]]:
         numbers = table.numbers.T.copy()

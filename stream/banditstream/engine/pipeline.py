@@ -6,7 +6,7 @@ this order: `join_clicks`, `close`, `checkpoint`. Only those change what has bee
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ from banditstream.model import Learner, LinUCB
 from banditstream.settings import Settings
 
 MAX_HELD_CLICKS = 200_000
-_CLOSE_ROWS = 8192  # outcomes are written in pieces that fit the processor's cache
+PIECE = 1000  # events handled at a time: few enough that their objects stay in the processor's cache
 
 
 class Offsets(NamedTuple):
@@ -196,8 +196,11 @@ class Engine:
                 join.clicks.saw(int(batch.ts[by_partition[partition]].max()), now_ms)
             self._rejected += join.match(clicks, records.topic, counts)
 
-    def close(self, limit: int) -> list[Outgoing]:
-        """Close up to `limit` windows that are due, and learn from them."""
+    def close(self, limit: int) -> Iterable[Outgoing]:
+        """Close up to `limit` windows that are due, and learn from them.
+
+        The outcomes are written as they are taken, which must be before the engine reads anything more.
+        """
         self._settle()
         full, crowded = self.full, self.crowded
         tables: list[Decisions] = []
@@ -219,12 +222,13 @@ class Engine:
                 self.sharing.owned[partition].learned += count
         self._index.release(table.ids, partitions)
         self.counts["outcomes"] += table.size
-        outcomes = []
-        for first in range(0, table.size, _CLOSE_ROWS):
-            piece = table.between(first, min(first + _CLOSE_ROWS, table.size))
-            where = partitions[first : first + _CLOSE_ROWS].tolist()
-            outcomes.append(Outgoing("outcomes", text.strings(piece.ids), self.codec.outcomes(piece), where))
-        return outcomes
+        return self._outcomes(table, partitions)
+
+    def _outcomes(self, table: Decisions, partitions: Ints) -> Iterator[Outgoing]:
+        for first in range(0, table.size, PIECE):
+            piece = table.between(first, min(first + PIECE, table.size))
+            where = partitions[first : first + PIECE].tolist()
+            yield Outgoing("outcomes", text.strings(piece.ids), self.codec.outcomes(piece), where)
 
     def checkpoint(self, offsets: Mapping[int, Offsets], now_ms: int) -> tuple[list[Outgoing], list[int]]:
         """The model records and dead letters to commit, and the partitions whose bookmarks have moved."""
@@ -307,7 +311,7 @@ class Engine:
             self.joins[partition].windows.append(own)
 
     def _check_placement(self, topic: str, batch: Batch[Any]) -> None:
-        sample = np.arange(0, len(batch.events), len(batch.events) // 24 + 1)
+        sample = np.arange(0, len(batch.events), len(batch.events) // self._placement.sample_size(topic) + 1)
         rows = batch.rows[sample]
         partitions = batch.records.partitions[rows]
         if topic in self.unchecked:

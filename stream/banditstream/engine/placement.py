@@ -40,6 +40,10 @@ class Placement:
         self._seen = {"impressions": 0.0, "clicks": 0.0}
         self._wrong = {topic: dict.fromkeys(PARTITIONERS, 0.0) for topic in self._seen}
 
+    def sample_size(self, topic: str) -> int:
+        """How many records of a batch to check. Impressions come in many more batches than clicks do."""
+        return 3 if topic == "impressions" and self._seen[topic] > 200 else 24
+
     def add(self, topic: str, sample: Iterable[tuple[str, int]]) -> None:
         """Take in (id, partition) pairs. Raises `ClusterError` once no partitioner explains both topics."""
         if self._partitions == 1:

@@ -127,7 +127,10 @@ def pack_offsets(offsets: Ints, end: int) -> bytes:
         return b""
     bits = np.zeros(end - int(offsets.min()), np.bool_)
     bits[end - 1 - offsets] = True
-    return zlib.compress(np.packbits(bits).tobytes(), 1)
+    packer = zlib.compressobj(
+        1, wbits=9, memLevel=2
+    )  # setting up the default tables costs more than the work
+    return packer.compress(np.packbits(bits).tobytes()) + packer.flush()
 
 
 def unpack_offsets(packed: bytes, end: int) -> Ints:

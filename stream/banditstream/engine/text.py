@@ -1,4 +1,4 @@
-"""Columns of byte strings, held in two arrays: how they are built, joined into records and hashed."""
+"""Columns of byte strings, held in two arrays: how they are built and hashed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,7 +52,7 @@ def concat(parts: Sequence[Text]) -> Text:
 
 def from_rows(rows: Sequence[bytes]) -> Text:
     """No row may hold a newline."""
-    return _split(bytearray(b"\n".join([*rows, b""])), _NEWLINE)
+    return _split(bytearray(b"\n".join([*rows, b""])), _NEWLINE, len(rows))
 
 
 def blank(rows: int) -> Text:
@@ -61,7 +61,7 @@ def blank(rows: int) -> Text:
 
 def json_column(values: Sequence[object]) -> Text:
     """Each value as compact JSON, on a line of its own."""
-    return _split(bytearray(_ENCODER.encode_lines(values)), _NEWLINE)
+    return _split(bytearray(_ENCODER.encode_lines(values)), _NEWLINE, len(values))
 
 
 def number_column(values: Ints | Floats) -> Text:
@@ -80,22 +80,9 @@ def strings(column: Text) -> list[bytes]:
     return lines[1:-2].split(b'"\n"') if lines else []
 
 
-def weave(columns: Sequence[tuple[bytes, Text]], ending: bytes) -> list[bytes]:
-    """One record a row: each column's fixed prefix and its text, in order, and then `ending`."""
-    rows = len(columns[0][1].starts) - 1
-    columns = [*columns, (ending + b"\n", blank(rows))]
-    cursors = np.arange(rows + 1) * sum(len(prefix) - 1 for prefix, _ in columns)
-    for _, text in columns:
-        cursors += text.starts
-    records = np.empty(cursors[-1], np.uint8)
-    for prefix, text in columns:
-        _write(records, cursors, np.frombuffer(prefix, np.uint8), text.data, text.starts)
-    return records[:-1].tobytes().split(b"\n")
-
-
-def _split(buffer: bytearray, separator: int, rows: int | None = None) -> Text:
+def _split(buffer: bytearray, separator: int, rows: int) -> Text:
     data = np.frombuffer(buffer, np.uint8)
-    return Text(data, _starts(data, separator, buffer.count(separator) if rows is None else rows))
+    return Text(data, _starts(data, separator, rows))
 
 
 def hash_ids(ids: Text, seed: int) -> Hashes:
@@ -117,22 +104,6 @@ def _starts(data: Bytes, separator: int, rows: int) -> Ints:
     return starts
 
 
-@njit(cache=True, inline="always")
-def _copy(target: Bytes, to: int, source: Bytes, start: int, count: int) -> None:
-    # Unsigned indices spare numba's check for negative ones.
-    for step in range(count):
-        target[np.uint64(to + step)] = source[np.uint64(start + step)]
-
-
-@njit(cache=True)
-def _write(records: Bytes, cursors: Ints, prefix: Bytes, data: Bytes, starts: Ints) -> None:
-    for row in range(len(starts) - 1):
-        count = starts[row + 1] - starts[row] - 1
-        _copy(records, cursors[row], prefix, 0, len(prefix))
-        _copy(records, cursors[row] + len(prefix), data, starts[row], count)
-        cursors[row] += len(prefix) + count
-
-
 @njit(cache=True)
 def _take(data: Bytes, starts: Ints, rows: Ints) -> tuple[Bytes, Ints]:
     new_starts = np.empty(len(rows) + 1, np.int64)
@@ -141,7 +112,9 @@ def _take(data: Bytes, starts: Ints, rows: Ints) -> tuple[Bytes, Ints]:
         new_starts[at + 1] = new_starts[at] + starts[row + 1] - starts[row]
     new_data = np.empty(new_starts[-1], np.uint8)
     for at, row in enumerate(rows):
-        _copy(new_data, new_starts[at], data, starts[row], starts[row + 1] - starts[row])
+        for step in range(starts[row + 1] - starts[row]):
+            # Unsigned indices spare numba's check for negative ones.
+            new_data[np.uint64(new_starts[at] + step)] = data[np.uint64(starts[row] + step)]
     return new_data, new_starts
 
 

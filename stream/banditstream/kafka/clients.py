@@ -19,6 +19,7 @@ _SECRET = re.compile(r"password|secret|passphrase|key\.pem|jaas|oauthbearer\.con
 _RESERVED = {
     "auto.offset.reset": "the worker stops when unread records are gone",
     "bootstrap.servers": "set kafka.bootstrap_servers",
+    "delivery.report.only.error": "no delivery may go unreported",
     "enable.auto.commit": "offsets commit in transactions",
     "enable.idempotence": "transactions need it",
     "enable.partition.eof": "the worker needs it to follow progress",
@@ -126,6 +127,7 @@ def producer(kafka: Kafka, fixed: Mapping[str, Any] | None = None) -> Producer:
     if fixed and "transactional.id" in fixed:
         # A dead producer's open transaction holds up every reader for this long.
         defaults["transaction.timeout.ms"] = 10_000
+        defaults["linger.ms"] = 500  # a commit sends at once, so waiting only makes the batches larger
     return _make(Producer, kafka, defaults, fixed)
 
 

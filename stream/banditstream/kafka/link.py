@@ -1,6 +1,6 @@
 """A worker's connection to Kafka. `worker.ports.Link` states what each method promises."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any
@@ -188,7 +188,7 @@ class KafkaLink:
             self._readers[role] = KafkaReader(self._kafka, role)
         return self._readers[role]
 
-    def commit(self, outgoing: Sequence[Outgoing], offsets: Sequence[Commit]) -> None:
+    def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit]) -> None:
         self._transactions.commit(outgoing, offsets, self._membership)
 
     def close(self) -> None:

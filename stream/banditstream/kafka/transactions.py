@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
@@ -51,7 +51,7 @@ class Transactions:
             self._producer = producer
         return self._producer
 
-    def commit(self, outgoing: Sequence[Outgoing], offsets: Sequence[Commit], membership: Any) -> None:
+    def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit], membership: Any) -> None:
         """`membership` fences this transaction to one generation of the group; None writes no offsets."""
         producer, kafka = self.connect(), self._kafka
         try:
@@ -66,7 +66,7 @@ class Transactions:
                     lambda wait_s: producer.send_offsets_to_transaction(positions, membership, wait_s)
                 )
             self._retrying(producer.commit_transaction)
-        except (KafkaException, BufferError) as error:
+        except Exception as error:
             with suppress(KafkaException):
                 producer.abort_transaction(_ABORT_S)
             _log(producer)
@@ -75,7 +75,9 @@ class Transactions:
                 raise ClusterError(
                     "a transaction overflows queue.buffering.max.* in [kafka.client]"
                 ) from None
-            raise self._failure(error) from None
+            if isinstance(error, KafkaException):
+                raise self._failure(error) from None
+            raise
         _log(producer)
 
     def close(self) -> None:

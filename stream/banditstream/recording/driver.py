@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from banditstream.engine.decider import ServedPolicy
 from banditstream.engine.decisions import DECIDED, FLAGS, STALE, TS
 from banditstream.engine.events import MAX_AHEAD_MS, Arm, Batch
-from banditstream.engine.pipeline import Engine, Offsets
+from banditstream.engine.pipeline import PIECE, Engine, Offsets
 from banditstream.engine.records import Outgoing, Rejected, dead_letters, unkeyed
 from banditstream.engine.stored import Bookmark
 from banditstream.recording.folder import Recording, wait_ms
@@ -20,7 +20,6 @@ from banditstream.recording.timeline import NEVER, Cursor
 from banditstream.settings.sections import Role, Settings
 
 _FEWEST, _MOST = 16, 8192  # impressions in a batch
-_PIECE = 2048  # decoded together, so that their objects stay in the processor's cache
 _STALENESS = 10  # a batch may miss one outcome for each so many that its model has learned from
 _SERVED_SCORES = 2_000_000
 _POOL_WAIT_MS = 600_000
@@ -57,8 +56,8 @@ class Driver:
         while (now_ms := impressions.next_ms) != NEVER:
             self._move_to(now_ms)
             size = self._batch_size(now_ms)
-            for first in range(0, size, _PIECE):
-                self._decide(impressions.take(min(_PIECE, size - first)))
+            for first in range(0, size, PIECE):
+                self._decide(impressions.take(min(PIECE, size - first)))
             decided, changes = self._checkpointed
             if (
                 impressions.passed - decided >= _CHECKPOINT_IMPRESSIONS
@@ -120,7 +119,7 @@ class Driver:
         self._join.impressions.settled_ms = self._join.clicks.settled_ms = settled_ms
         closed = _MOST
         while closed == _MOST:
-            outcomes = self.engine.close(_MOST)
+            outcomes = list(self.engine.close(_MOST))
             self._emit_all(outcomes)
             closed = sum(len(each.values) for each in outcomes)
 

@@ -1,6 +1,7 @@
 """The commit protocol: when the engine runs, and what commits together."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Protocol
 
 import msgspec
@@ -8,19 +9,20 @@ import numpy as np
 import structlog
 
 from banditstream.engine.decider import ServedPolicy
-from banditstream.engine.pipeline import Engine
-from banditstream.engine.records import Outgoing, unkeyed
+from banditstream.engine.pipeline import PIECE, Engine
+from banditstream.engine.records import Outgoing, Records, unkeyed
 from banditstream.engine.sharing import Superseded
 from banditstream.settings.sections import Settings
-from banditstream.worker.following import BATCH, Follower
+from banditstream.worker.following import Follower
 from banditstream.worker.metrics import Status
 from banditstream.worker.ports import Assignment, Commit, Interrupted, Link
 from banditstream.worker.restore import Claim, Restore
 from banditstream.worker.watch import INPUTS, Watch, checked_counts
 
+_BATCH_PIECES, _BATCH_S = 25, 0.1  # the most that one transaction of decisions takes on
 _CLOSE_LIMIT = 100_000
 _CLICK_LIMIT = 50_000
-_SERVED_SCORES = 2_000_000  # a served policy scores every arm for a whole batch at once
+_SERVED_SCORES = 2_000_000  # arms × events in a piece: a served policy holds all those scores at once
 _FROZEN_S = 600.0  # well under the hour for which the model topic keeps its tombstones
 
 
@@ -145,15 +147,24 @@ class Member:
         if engine.full:
             self._clock.sleep(wait_s)
             return
-        scores = len(engine.pool.lineup.ids) if engine.decider.policy else 0
-        records = reader.read(min(BATCH, _SERVED_SCORES // (scores + 1) + 1), wait_s)
-        if records.values:
+        limit = min(PIECE, _SERVED_SCORES // (len(engine.pool.lineup.ids) + 1) + 1)
+        touched: set[int] = set()
+
+        def pieces(records: Records) -> Iterator[Outgoing]:
+            ends = self._clock.monotonic() + _BATCH_S
+            for left in reversed(range(_BATCH_PIECES)):
+                yield from engine.decide(records, self._now_ms(), follower.sync_arms)
+                for partition in np.flatnonzero(np.bincount(records.partitions)).tolist():
+                    self._claims[partition].impressions_next = int(reader.positions[partition])
+                    touched.add(partition)
+                if not left or 2 * len(records.values) < limit or self._clock.monotonic() > ends:
+                    return
+                if not (records := reader.read(limit, 0)).values:
+                    return
+
+        if (first := reader.read(limit, wait_s)).values:
             follower.poll_arms()
-            outgoing = engine.decide(records, self._now_ms(), follower.sync_arms)
-            touched = np.flatnonzero(np.bincount(records.partitions)).tolist()
-            for partition in touched:
-                self._claims[partition].impressions_next = int(reader.positions[partition])
-            self._commit(engine, outgoing, touched, [])
+            self._commit(engine, pieces(first), touched, [])
 
     def _tick(self, follower: Follower) -> None:
         """The slow path: outcomes, statistics and click offsets commit together, or not at all."""
@@ -177,24 +188,29 @@ class Member:
         # 4. Commit.
         offsets = {p: claim.offsets(engine.joins[p].windows.head) for p, claim in self._claims.items()}
         state, moved = engine.checkpoint(offsets, now_ms)
+        behind = len(records.values) >= _CLICK_LIMIT or engine.counts["outcomes"] >= _CLOSE_LIMIT
         if moved:
             clicked = [Commit("clicks", partition, offsets[partition].clicks_next) for partition in moved]
-            self._commit(engine, outcomes + state, moved, clicked)
+            self._commit(engine, chain(outcomes, state), moved, clicked)
         self.status.observe(engine)
-        behind = (
-            len(records.values) >= _CLICK_LIMIT or sum(len(each.values) for each in outcomes) >= _CLOSE_LIMIT
-        )
         self._next_tick = self._clock.monotonic() + (0 if behind else self._settings.worker.checkpoint_s)
 
     def _commit(
-        self, engine: Engine, outgoing: Sequence[Outgoing], partitions: Iterable[int], offsets: list[Commit]
+        self, engine: Engine, outgoing: Iterable[Outgoing], partitions: Iterable[int], clicks: list[Commit]
     ) -> None:
-        for partition in partitions:
-            claim = self._claims[partition]
-            bookmark = msgspec.json.encode(engine.bookmark(partition, claim.marks[0][1])).decode()
-            claim.committed = Commit("impressions", partition, claim.impressions_next, bookmark)
-            offsets.append(claim.committed)
-        began = self._clock.monotonic()
-        self._link.commit(outgoing, offsets)
-        self.status.committed(engine.counts, self._clock.monotonic() - began)
+        """`partitions` is read only after `outgoing`, so it may grow until then."""
+        sent = self._clock.monotonic()
+
+        def offsets() -> Iterator[Commit]:
+            nonlocal sent
+            sent = self._clock.monotonic()
+            yield from clicks
+            for partition in partitions:
+                claim = self._claims[partition]
+                bookmark = msgspec.json.encode(engine.bookmark(partition, claim.marks[0][1])).decode()
+                claim.committed = Commit("impressions", partition, claim.impressions_next, bookmark)
+                yield claim.committed
+
+        self._link.commit(outgoing, offsets())
+        self.status.committed(engine.counts, self._clock.monotonic() - sent)
         engine.counts.clear()

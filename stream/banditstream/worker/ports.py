@@ -1,6 +1,6 @@
 """What a worker needs from Kafka. `kafka.link` provides it; so does the fault simulation in the tests."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from banditstream.arrays import Ints
@@ -62,8 +62,9 @@ class Link(Protocol):
     def reader(self, role: Role) -> Reader:
         """The one reader of this topic."""
 
-    def commit(self, outgoing: Sequence[Outgoing], offsets: Sequence[Commit]) -> None:
+    def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit]) -> None:
         """One transaction, refused if the latest assignment has ended.
 
-        Raises `Interrupted`, after which it may or may not have been committed.
+        Records are sent as `outgoing` yields them, and `offsets` is read after that. If either raises,
+        the transaction is aborted. Raises `Interrupted`, after which it may or may not have been committed.
         """

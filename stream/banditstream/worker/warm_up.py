@@ -27,5 +27,5 @@ def warm_up(settings: Settings) -> None:
         engine.decide(unkeyed("", values), now_ms, lambda: None)
         engine.join_clicks(unkeyed("", values[:1]), now_ms)
         engine.joins[0].abandoned = True
-        engine.close(size)
+        list(engine.close(size))
         engine.checkpoint({0: Offsets(0, 1, 0)}, now_ms)

@@ -1,0 +1,81 @@
+"""Joins columns of text into records."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+import numpy as np
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from banditstream.arrays import Bytes, Ints
+from banditstream.engine.text import Text
+
+_STEP = 32  # bytes copied at a time; every buffer has this many to spare
+_LIST, _BYTES = 0xDD, 0xC6  # MessagePack's marks, each followed by a 32-bit length
+_unpack = msgspec.msgpack.Decoder(list[bytes]).decode
+
+
+def weave(columns: Sequence[tuple[bytes, Text]], ending: bytes) -> list[bytes]:
+    """One record a row: each column's fixed prefix and its text, in order, and then `ending`."""
+    fixed = [*(prefix for prefix, _ in columns), ending]
+    parts = [*fixed, *(text.data.data for _, text in columns), bytes(_STEP)]
+    bounds = np.array([0, *accumulate(map(len, parts))])
+    starts = np.array([text.starts for _, text in columns])
+    rows = starts.shape[1] - 1
+    packed = np.empty(5 + rows * (5 + bounds[len(fixed)]) + bounds[-1], np.uint8)
+    # The kernel writes a MessagePack list, because msgspec makes bytes objects far faster than `split`.
+    size = _weave(np.frombuffer(b"".join(parts), np.uint8), bounds, starts, packed)
+    return _unpack(packed[:size].data)
+
+
+@intrinsic
+def _copy_step(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        into, out_of = (
+            builder.gep(
+                context.make_array(signature.args[at])(context, builder, arguments[at]).data,
+                [arguments[at + 1]],
+            )
+            for at in (0, 2)
+        )
+        cgutils.raw_memcpy(builder, into, out_of, context.get_constant(types.intp, _STEP), 1)
+
+    return types.void(target, types.intp, source, types.intp), generate
+
+
+@njit(cache=True, inline="always")
+def _append(packed: Bytes, at: int, source: Bytes, start: int, count: int) -> int:
+    """What is written past the end is overwritten by the next piece."""
+    _copy_step(packed, at, source, start)
+    for done in range(_STEP, count, _STEP):
+        _copy_step(packed, at + done, source, start + done)
+    return at + count
+
+
+@njit(cache=True, inline="always")
+def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
+    packed[at] = mark
+    for byte in range(4):
+        packed[at + 4 - byte] = length >> 8 * byte & 0xFF
+
+
+@njit(cache=True, _nrt=False)
+def _weave(source: Bytes, bounds: Ints, starts: Ints, packed: Bytes) -> int:
+    """`bounds` divides `source` into the prefixes, the ending and each column's data."""
+    columns, rows = starts.shape[0], starts.shape[1] - 1
+    _mark(packed, 0, _LIST, rows)
+    at = 5
+    for row in range(rows):
+        record = at = at + 5
+        for column in range(columns):
+            at = _append(packed, at, source, bounds[column], bounds[column + 1] - bounds[column])
+            start = starts[column, row]
+            at = _append(
+                packed, at, source, bounds[columns + 1 + column] + start, starts[column, row + 1] - start - 1
+            )
+        at = _append(packed, at, source, bounds[columns], bounds[columns + 1] - bounds[columns])
+        _mark(packed, record - 5, _BYTES, at - record)
+    return at

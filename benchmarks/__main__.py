@@ -1,6 +1,7 @@
 """Every speed benchmark: `python -m benchmarks`. With `--write`, the results go into docs/benchmarks.md."""
 
 import argparse
+import gc
 import os
 import re
 from importlib import import_module
@@ -66,6 +67,7 @@ def main():
     mode.add_argument("--quick", action="store_true", help="smaller inputs and fewer rounds")
     mode.add_argument("--write", action="store_true", help="replace the tables and charts in docs/")
     arguments = parser.parse_args()
+    gc.set_threshold(200_000)  # as the command line does, and for every side
     for suite in arguments.suites or SUITES:
         rows = []
         for row in import_module(f"benchmarks.{suite}").rows(arguments.quick):

@@ -46,7 +46,7 @@ SETTINGS = {
     "cifar-small": Setting(
         data.cifar,
         (50_000, 250_000),
-        Options(steps=5000, batch_size=128, learning_rate=0.01, translations=(0.5, 0.8, 1.0)),
+        Options(steps=30_000, batch_size=128, learning_rate=0.01, translations=(0.5, 0.8, 1.0)),
         (1, 2, 2),
         (1200, 0.32),
     ),

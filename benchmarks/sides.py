@@ -49,8 +49,10 @@ class Side(ExitStack):
         self.load = self.enter_context(loading(settings.kafka, self.events, self._check))
         if peer:
             python = sys.executable if peer == "bare" else quix_python()
-            command = [python, "-W", "ignore", "-m", "benchmarks.stream_peers", peer, address]
-            self.processes = [subprocess.Popen([*command, settings.kafka.topic_prefix], cwd=ROOT)]
+            command = [python, "-m", "benchmarks.stream_peers", peer, address]
+            self.processes = [
+                subprocess.Popen([*command, settings.kafka.topic_prefix], cwd=ROOT, stderr=subprocess.DEVNULL)
+            ]
             self.callback(self.processes[0].wait)
             self.callback(self.processes[0].kill)
         else:

@@ -36,6 +36,7 @@ class Rig:
         """The new decisions."""
         before = len(self.out["decisions"])
         records = self._records("impressions", events)._replace(timestamp=lambda _: timestamp)
+        self.engine.solve()
         self._collect(self.engine.decide(records, self.now, self._sync_arms))
         return self.out["decisions"][before:]
 

@@ -3,6 +3,7 @@
 Those modules import the rest of the package inside their functions, so that `--help` stays quick.
 """
 
+import gc
 import pkgutil
 from importlib import import_module
 from typing import Any
@@ -51,3 +52,4 @@ def main() -> None:
 
     Start with `banditstream demo`.
     """
+    gc.set_threshold(200_000)  # every command works in batches of short-lived objects without cycles

@@ -1,5 +1,6 @@
 """Options and output that several commands share."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,15 +43,9 @@ def print_json(document: object) -> None:
     click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))
 
 
-def tune_for_batches() -> None:
-    """Process-wide settings for commands that stream events. Call it before NumPy is imported."""
-    import gc
-    import os
-
-    # Idle BLAS threads would only spin, and sums must not depend on how many threads share them.
+def use_one_blas_thread() -> None:
+    """Idle threads would only spin, and sums must not depend on their number. Call it before NumPy loads."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    # A batch makes tens of thousands of short-lived objects and no cycles.
-    gc.set_threshold(200_000)
 
 
 def stop_on_signal() -> "threading.Event":

@@ -14,7 +14,7 @@ from banditstream.cli._options import (
     print_json,
     start,
     stop_on_signal,
-    tune_for_batches,
+    use_one_blas_thread,
 )
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def command(
     ):
         if wrong:
             raise click.UsageError(cause)
-    tune_for_batches()
+    use_one_blas_thread()
     settings = start(config)
     if to_kafka:
         sent = _feed(folder, settings, speed or 1.0, keep_times)
@@ -125,8 +125,8 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     from banditstream.worker.policy_file import PolicyFile
 
     check_out(out)
-    spec, path = model_spec(settings), settings.buckets.deploy_policy
-    policy = PolicyFile(Path(path), spec)() if path else None
+    model_spec(settings)  # wrong settings are named before the files are sorted
+    policy = PolicyFile(settings)() if settings.buckets.deploy_policy else None
     with ExitStack() as stack:
         recording = _open(stack, folder, settings, decisions=True)
         with progress_bar("Replaying", recording.impressions.size) as advance:

@@ -18,13 +18,10 @@ def command(config: Path | None, host: str | None, port: int | None) -> None:
 
     Serves the dashboard at /, and /report, /metrics, /healthz and /readyz. Stops on SIGTERM or Ctrl-C.
     """
-    import gc
-
     from msgspec.structs import replace
 
     from banditstream.sidecar.service import run_sidecar
 
     settings = start(config)
     given = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
-    gc.set_threshold(50_000)  # above a batch, whose messages would otherwise each be examined for cycles
     run_sidecar(replace(settings, sidecar=replace(settings.sidecar, **given)), stop_on_signal())

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from banditstream.cli._options import config_option, start, stop_on_signal, tune_for_batches
+from banditstream.cli._options import config_option, start, stop_on_signal, use_one_blas_thread
 
 
 @click.command()
@@ -17,7 +17,7 @@ def command(config: Path | None, accept_loss: bool) -> None:
     """Decide and learn, as one member of the consumer group."""
     stop = stop_on_signal()
     settings = start(config)
-    tune_for_batches()
+    use_one_blas_thread()
     from banditstream.worker.service import run_worker
 
     run_worker(settings, stop, accept_loss=accept_loss, on_ready=gc.freeze)

@@ -73,7 +73,8 @@ class Engine:
         self._placement = Placement(partitions)
         self._fresh: list[tuple[Decisions, Ints]] = []
         self._rejected: list[Rejected] = []
-        self._loaded: object = None  # the lineup that the learner holds, while its model is current
+        self._loaded: object = None  # the lineup that the learner holds
+        self._outdated = False
         self._version = 0
         self._written: dict[int, object] = {}
         self._arms_reported: dict[int, int] = {}
@@ -146,12 +147,17 @@ class Engine:
         if not names:
             return None
         if self._loaded is not self.pool.lineup:
-            self._settle()
-            self._learner.load(self.ledger.totals(self.pool.lineup))
-            self._loaded, self._version = self.pool.lineup, self.sharing.learned
+            self.solve()
         table = self.decider.decide(visits, ids, seqs, self._version, now_ms)
         self.counts["decisions_stale"] += int(np.count_nonzero(table.numbers[:, FLAGS] & STALE))
         return Decided(table, batch.partitions, names)
+
+    def solve(self) -> None:
+        """Let decisions use what has been learned. `choose` does this by itself only for a changed pool."""
+        if self._outdated or self._loaded is not self.pool.lineup:
+            self._settle()
+            self._learner.load(self.ledger.totals(self.pool.lineup))
+            self._loaded, self._outdated, self._version = self.pool.lineup, False, self.sharing.learned
 
     def open(self, table: Decisions, partitions: Ints) -> None:
         self._fresh.append((table, partitions))
@@ -212,7 +218,7 @@ class Engine:
             limit -= sum(table.size for table in closed)
             tables += closed
             owners += [partition] * len(closed)
-        self._loaded = None
+        self._outdated = True
         if not tables:
             return []
         table = decisions.concat(tables)

@@ -168,6 +168,11 @@ def encoders(settings: Settings) -> tuple[Encoder, Encoder]:
     return context, arm
 
 
+def meaning(encoder: Encoder | None) -> str:
+    """What a trained policy remembers of its encoder: nothing, if the vectors came as they were."""
+    return "" if encoder is None or encoder.plain else encoder.fingerprint
+
+
 def model_spec(settings: Settings) -> ModelSpec:
     """The model that these settings describe, with its dimensions worked out."""
     context, arm = encoders(settings)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -50,9 +49,7 @@ class Doctor:
         yield Finding("settings", "ok", shape)
         if not buckets.holdout:
             yield Finding("settings", "warning", "buckets.holdout is 0, so the sidecar can measure no lift")
-        if buckets.deploy_policy and not buckets.deploy:
-            yield Finding("settings", "fault", "buckets.deploy_policy serves nobody: raise buckets.deploy")
-        if buckets.deploy_policy and PolicyFile(Path(buckets.deploy_policy), spec)() is None:
+        if buckets.deploy_policy and PolicyFile(self._settings)() is None:
             yield Finding("settings", "warning", f"the policy file {buckets.deploy_policy} does not exist")
 
     def _check_cluster(self) -> Iterator[Finding]:

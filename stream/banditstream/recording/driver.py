@@ -157,6 +157,7 @@ class Driver:
 
     def _decide(self, lines: Lines) -> None:
         engine = self.engine
+        engine.solve()
         if decided := engine.choose(lines.records("impressions"), self._present_ms, lambda: None):
             table = decided.table
             table.numbers[:, DECIDED] = table.numbers[:, TS]

@@ -23,6 +23,7 @@ _BATCH_PIECES, _BATCH_S = 25, 0.1  # the most that one transaction of decisions 
 _CLOSE_LIMIT = 100_000
 _CLICK_LIMIT = 50_000
 _SERVED_SCORES = 2_000_000  # arms × events in a piece: a served policy holds all those scores at once
+_SOLVING_SHARE = 0.2
 _FROZEN_S = 600.0  # well under the hour for which the model topic keeps its tombstones
 
 
@@ -60,7 +61,7 @@ class Member:
         self._restoring: Assignment | None = None
         self._claims: dict[int, Claim] = {}
         self._watch = Watch(settings, link, self.status)
-        self._next_tick = 0.0
+        self._next_tick = self._next_solve = 0.0
         self._model_read_s = clock.time()
 
     def step(self) -> None:
@@ -163,15 +164,23 @@ class Member:
                     return
 
         if (first := reader.read(limit, wait_s)).values:
-            follower.poll_arms()
+            self._refresh(follower)
             self._commit(engine, pieces(first), touched, [])
+
+    def _refresh(self, follower: Follower) -> None:
+        """Solve the model again, but seldom enough that a very wide one leaves time to decide."""
+        if (began := self._clock.monotonic()) >= self._next_solve:
+            follower.poll_arms()
+            follower.engine.solve()
+            self._next_solve = began + (self._clock.monotonic() - began) / _SOLVING_SHARE
 
     def _tick(self, follower: Follower) -> None:
         """The slow path: outcomes, statistics and click offsets commit together, or not at all."""
         engine, now_ms = follower.engine, self._now_ms()
         impressions, clicks = map(self._link.reader, INPUTS)
         # 1. Take in what the other workers have learned.
-        follower.poll_arms()
+        if self._clock.monotonic() >= self._next_solve:  # a changed pool cannot wait to be solved
+            follower.poll_arms()
         follower.poll_model()
         self._model_read_s = now_ms / 1000
         engine.decider.policy = self._policy()

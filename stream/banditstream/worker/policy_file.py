@@ -6,15 +6,18 @@ import structlog
 
 from banditstream.engine.decider import ServedPolicy
 from banditstream.errors import BanditStreamError, SettingsError
-from banditstream.model import ModelSpec
+from banditstream.features.encoders import encoders, meaning
 from banditstream.serving import load_policy
+from banditstream.settings import Settings
 
 
 class PolicyFile:
     """Call it for the current policy: None while there is no file. A bad first file raises."""
 
-    def __init__(self, path: Path, spec: ModelSpec) -> None:
-        self._path, self._spec = path, spec
+    def __init__(self, settings: Settings) -> None:
+        if not settings.buckets.deploy:
+            raise SettingsError("buckets.deploy_policy serves nobody while buckets.deploy is 0: raise it")
+        self._path, self._encoders = Path(settings.buckets.deploy_policy), encoders(settings)
         self._stamp = self._look()
         self._policy = self._load()
 
@@ -42,11 +45,19 @@ class PolicyFile:
                 "no policy file: deploy gets the best estimate", path=str(self._path)
             )
             return None
-        policy, spec = load_policy(self._path), self._spec
-        if policy.context_dim != spec.context_dim or policy.arm_dim not in (0, spec.arm_dim):
+        policy, (context, arm) = load_policy(self._path), self._encoders
+        if policy.context_dim != context.dim or policy.arm_dim not in (0, arm.dim):
             raise SettingsError(
                 f"{self._path} takes {policy.context_dim} context and {policy.arm_dim} arm features, but the "
-                f"settings give {spec.context_dim} and {spec.arm_dim}"
+                f"settings give {context.dim} and {arm.dim}"
+            )
+        origin = policy.origin
+        if origin.context_encoding != meaning(context) or (
+            policy.arm_dim and origin.arm_encoding != meaning(arm)
+        ):
+            raise SettingsError(
+                f"{self._path} was trained on features encoded differently from these settings' [features]: "
+                "train it again with this --config"
             )
         structlog.get_logger().info("serving a policy", path=str(self._path), policy=policy.digest)
         return policy

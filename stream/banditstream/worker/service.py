@@ -4,12 +4,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 
 import structlog
 
 from banditstream import web
-from banditstream.errors import SettingsError
 from banditstream.features.encoders import model_spec
 from banditstream.kafka.link import KafkaLink
 from banditstream.settings import Settings
@@ -26,12 +24,9 @@ def run_worker(
     on_ready: Callable[[], None] | None = None,
 ) -> None:
     """Run until `stop` is set. Raises `SettingsError` or `ClusterError` when an operator is needed."""
-    spec, buckets, listen = model_spec(settings), settings.buckets, settings.worker
-    if buckets.deploy_policy and not buckets.deploy:
-        raise SettingsError(
-            "buckets.deploy_policy is set, but buckets.deploy is 0, so nobody would be served"
-        )
-    policy = PolicyFile(Path(buckets.deploy_policy), spec) if buckets.deploy_policy else lambda: None
+    model_spec(settings)  # wrong settings are named before any wait for Kafka
+    policy = PolicyFile(settings) if settings.buckets.deploy_policy else lambda: None
+    listen = settings.worker
     with closing(KafkaLink(settings.kafka, stop.is_set)) as link:
         member = Member(settings, link, time, accept_loss=accept_loss, stopping=stop.is_set, policy=policy)
         with closing(

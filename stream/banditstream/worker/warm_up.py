@@ -24,6 +24,7 @@ def warm_up(settings: Settings) -> None:
     for size, extra in ((800, {}), (1, {}), (20, {"slots": 2, "candidates": [0, 1]})):
         events = [{"id": n, "ts": now_ms, "context": [1.0] * context.dim, **extra} for n in range(size)]
         values = list(map(orjson.dumps, events))
+        engine.solve()
         engine.decide(unkeyed("", values), now_ms, lambda: None)
         engine.join_clicks(unkeyed("", values[:1]), now_ms)
         engine.joins[0].abandoned = True

@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
-from banditstream.features.encoders import Named
+from banditstream.features.encoders import Named, meaning
 from banditstream.model import LinUCB
 from banditstream.offline.logs import Batch, Log
 from banditstream.offline.logs.encoding import stated_encoders
@@ -177,7 +177,7 @@ def origin_of(log: Log) -> Origin:
     """What a policy trained on `log` must remember in order to be used on the right inputs."""
     schemas = (log.schema, log.arm_schema)
     context, arm = (
-        Named(schema).fingerprint if schema else "" if not stated or stated.plain else stated.fingerprint
+        meaning(Named(schema) if schema else stated)
         for schema, stated in zip(schemas, stated_encoders(log.options.settings), strict=True)
     )
     head = next(iter(log)).take(slice(256))

@@ -1,0 +1,26 @@
+import dataclasses
+
+import pytest
+
+from banditstream.errors import SettingsError
+from banditstream.features.encoders import Named
+from banditstream.serving import Origin, save_policy
+from banditstream.settings import parse_settings
+from banditstream.worker.policy_file import PolicyFile
+from tests.serving.policies import random_policy
+
+
+def test_a_policy_is_served_only_under_the_schema_that_it_was_trained_on(tmp_path):
+    def served(schema):
+        buckets = {"deploy": 0.5, "deploy_policy": str(tmp_path / "policy")}
+        return PolicyFile(parse_settings({"features": {"context": schema}, "buckets": buckets}))()
+
+    schema = {"age": "number"}
+    policy = random_policy(context_dim=3, arm_dim=0)
+    save_policy(
+        dataclasses.replace(policy, origin=Origin(context_encoding=Named(schema).fingerprint)),
+        tmp_path / "policy",
+    )
+    assert served(schema).arms == policy.arms
+    with pytest.raises(SettingsError, match="encoded differently"):
+        served({"height": "number"})

@@ -103,7 +103,8 @@ class Ledger:
         rewards = table.rewards[slots]
         rewards[np.isnan(rewards)] = 0.0
         statistics.add_outcomes(self.rows, rows, contexts, rewards, self._weights(times))
-        return partitions[events[slots == table.starts[events]]]
+        learned: Ints = partitions[events[slots == table.starts[events]]]
+        return learned
 
     def forget_open(self, partition: int) -> None:
         """Before a partition's windows are opened again."""

@@ -21,7 +21,7 @@ _unpack = msgspec.msgpack.Decoder(list[bytes]).decode
 def weave(columns: Sequence[tuple[bytes, Text]], ending: bytes) -> list[bytes]:
     """One record a row: each column's fixed prefix and its text, in order, and then `ending`."""
     fixed = [*(prefix for prefix, _ in columns), ending]
-    parts = [*fixed, *(text.data.data for _, text in columns), bytes(_STEP)]
+    parts: list[Any] = [*fixed, *(text.data.data for _, text in columns), bytes(_STEP)]
     bounds = np.array([0, *accumulate(map(len, parts))])
     starts = np.array([text.starts for _, text in columns])
     rows = starts.shape[1] - 1
@@ -31,8 +31,7 @@ def weave(columns: Sequence[tuple[bytes, Text]], ending: bytes) -> list[bytes]:
     return _unpack(packed[:size].data)
 
 
-@intrinsic
-def _copy_step(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
+def _typed_copy_step(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         into, out_of = (
             builder.gep(
@@ -41,9 +40,12 @@ def _copy_step(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
             )
             for at in (0, 2)
         )
-        cgutils.raw_memcpy(builder, into, out_of, context.get_constant(types.intp, _STEP), 1)
+        cgutils.raw_memcpy(builder, into, out_of, context.get_constant(types.intp, _STEP), 1)  # type: ignore[no-untyped-call]
 
     return types.void(target, types.intp, source, types.intp), generate
+
+
+_copy_step: Any = intrinsic(_typed_copy_step)
 
 
 @njit(cache=True, inline="always")
@@ -62,7 +64,8 @@ def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
         packed[at + 4 - byte] = length >> 8 * byte & 0xFF
 
 
-@njit(cache=True, _nrt=False)
+# Without numba's runtime, passing an array to a helper costs no reference counting.
+@njit(cache=True, _nrt=False)  # type: ignore[call-overload, untyped-decorator]
 def _weave(source: Bytes, bounds: Ints, starts: Ints, packed: Bytes) -> int:
     """`bounds` divides `source` into the prefixes, the ending and each column's data."""
     columns, rows = starts.shape[0], starts.shape[1] - 1
@@ -72,10 +75,9 @@ def _weave(source: Bytes, bounds: Ints, starts: Ints, packed: Bytes) -> int:
         record = at = at + 5
         for column in range(columns):
             at = _append(packed, at, source, bounds[column], bounds[column + 1] - bounds[column])
-            start = starts[column, row]
-            at = _append(
-                packed, at, source, bounds[columns + 1 + column] + start, starts[column, row + 1] - start - 1
-            )
+            start = int(starts[column, row])
+            count = int(starts[column, row + 1]) - start - 1
+            at = _append(packed, at, source, int(bounds[columns + 1 + column]) + start, count)
         at = _append(packed, at, source, bounds[columns], bounds[columns + 1] - bounds[columns])
         _mark(packed, record - 5, _BYTES, at - record)
     return at

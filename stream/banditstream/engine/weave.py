@@ -68,7 +68,7 @@ def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
 @njit(cache=True, _nrt=False)  # type: ignore[call-overload, untyped-decorator]
 def _weave(source: Bytes, bounds: Ints, starts: Ints, packed: Bytes) -> int:
     """`bounds` divides `source` into the prefixes, the ending and each column's data."""
-    columns, rows = starts.shape[0], starts.shape[1] - 1
+    columns, rows = len(starts), starts.shape[1] - 1
     _mark(packed, 0, _LIST, rows)
     at = 5
     for row in range(rows):

@@ -135,3 +135,12 @@ def test_copies_of_a_users_row_do_not_narrow_the_interval():
     )
     assert by_user.high - by_user.low == pytest.approx(once.high - once.low, rel=0.1)
     assert by_row.high - by_row.low < 0.3 * (once.high - once.low)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rounding_does_not_make_the_logging_policy_better_or_worse_than_itself(seed):
+    rng = np.random.default_rng(seed)
+    rewards = (rng.random(200) < 0.25).astype(float)
+    known = evidence(rewards, np.full(200, np.nextafter(0.5, seed % 2)), np.full(200, 0.5))
+    for estimator in ("ips", "snips"):
+        assert known.estimate(estimator).verdict.startswith("No clear difference")

@@ -171,7 +171,7 @@ class Accumulator:
             value=ratio.value,
             low=low,
             high=high,
-            gain=ratio.value - logged.value,
+            gain=ratio.minus(logged).value,
             gain_low=gain_low,
             gain_high=max(gains),
             status="weak" if doubts else "ok",

@@ -40,7 +40,11 @@ class Ratio(NamedTuple):
 
     def minus(self, other: "Ratio") -> "Ratio":
         """The paired difference of two ratios over the same groups."""
-        return Ratio(self.value - other.value, self.errors - other.errors)
+        errors = self.errors - other.errors
+        rounding = 1e-9 * max(abs(self.value), abs(other.value))
+        if abs(self.value - other.value) <= rounding and np.abs(errors).max() <= rounding:
+            return Ratio(0.0, np.zeros_like(errors))  # or its sign would pass for a finding
+        return Ratio(self.value - other.value, errors)
 
     @property
     def standard_error(self) -> float:

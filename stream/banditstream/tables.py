@@ -20,6 +20,7 @@ _MAX_LINE = 1 << 20
 _MISSING = {"", "?", "na", "n/a", "#n/a", "nan", "null"}
 _COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})?([.,]\d+)?")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ def key(name: str) -> str:
 
 def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
+
+
+def resembles_number(cell: str) -> bool:
+    """Whether it has thousands marks or a decimal comma. If it cannot be read, it is no category either."""
+    return bool(_GROUPED.fullmatch(cell) or _COMMA_DECIMAL.fullmatch(cell))
 
 
 def read_layout(path: Path, expected: Sequence[str] = ()) -> Layout:

@@ -94,3 +94,9 @@ def test_under_a_schema_rows_are_objects(tmp_path):
 def test_a_table_that_does_not_fit_is_refused_with_its_cause(tmp_path, text, tree, cause):
     with pytest.raises(InputError, match=cause):
         table_events(parse_settings(tree), table(tmp_path, text), 1, 0)
+
+
+@pytest.mark.parametrize("weight", ["1,250", "1 250", "1.250,5"])
+def test_thousands_marks_do_not_turn_numbers_into_categories(tmp_path, weight):
+    with pytest.raises(InputError, match=r"line 3: weight is .* among numbers"):
+        table(tmp_path, f'kind,weight\nlime,60.5\nmelon,"{weight}"\nmelon,"2{weight}"\n')

@@ -100,15 +100,13 @@ def _column(layout: tables.Layout, at: int, cells: list[str], lines: list[int]) 
     }
     if len(numbers) == len(present):
         return [numbers.get(cell) for cell in cells]
-    if 2 * sum(cell in numbers for cell in cells) > len(cells) and len(numbers) > 2 * len(
-        present - numbers.keys()
-    ):
-        line, cell = next(
-            (n, c) for n, c in zip(lines, cells, strict=True) if c in present and c not in numbers
-        )
+    others = present - numbers.keys()
+    most_are_numbers = 2 * sum(cell in numbers for cell in cells) > len(cells)
+    if (most_are_numbers and len(numbers) > 2 * len(others)) or all(map(tables.resembles_number, others)):
+        line, cell = next((n, c) for n, c in zip(lines, cells, strict=True) if c in others)
         raise InputError(
             f"{layout.path}, line {line}: {layout.columns[at]} is {cell[:40]!r}, among numbers. "
-            "Write a plain number, or leave the cell empty"
+            "Write a plain number such as 1234.5, or leave the cell empty"
         )
     return [cell if cell in present else None for cell in cells]
 

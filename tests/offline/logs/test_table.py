@@ -128,12 +128,20 @@ def test_a_long_table_streams_and_finds_late_arms(tmp_path):
     assert batches[0].propensities[0] == 0.5
 
 
-def test_an_open_bandit_folder_offers_every_item_in_every_position(tmp_path):
+@pytest.mark.parametrize("name", ["men.csv", "MEN.CSV"])
+def test_an_open_bandit_folder_offers_every_item_in_every_position(tmp_path, name):
     (tmp_path / "item_context.csv").write_text(",item_id,item_feature_0\n0,0,0.5\n1,1,1.5\n2,2,2.5\n")
-    (tmp_path / "men.csv").write_text(
+    (tmp_path / name).write_text(
         ",timestamp,item_id,position,click,propensity_score,user_feature_0,user-item_affinity_0\n"
         "0,2019-11-24 00:00:17.004101+00:00,2,3,1,0.1,ab,0.0\n1,2019-11-24 00:00:18+00:00,0,1,0,0.2,cd,1.0\n"
     )
     [batch] = open_log(tmp_path)
     assert content(batch) == (["2", "0"], [1, 0], [0.1, 0.2], [[1, 1, 0], [1, 0, 1]], [["0", "1", "2"]] * 2)
     assert (batch.slots.tolist(), batch.arm_features.tolist()) == ([2, 0], [[0.5], [1.5], [2.5]])
+
+
+@pytest.mark.parametrize("mark", [",", "'", "\N{NO-BREAK SPACE}"])
+def test_thousands_marks_do_not_turn_numbers_into_categories(tmp_path, mark):
+    rows = "".join(f'a,1,0.5,"{spent}"\n' for spent in ("7", f"1{mark}250", f"2{mark}500.5"))
+    with pytest.raises(InputError, match=r"line 3: spent is .* not a number"):
+        read(tmp_path, f"arm,reward,propensity,spent\n{rows}")

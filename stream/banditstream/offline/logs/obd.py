@@ -22,8 +22,11 @@ class ObdLog(TableLog):
             raise InputError(
                 f"an Open Bandit log is one campaign's folder, with its {_ITEMS}; {folder} is not"
             )
-        files = [path for path in (*folder.glob("*.csv"), *folder.glob("*.csv.gz")) if path.name != _ITEMS]
-        named = [path for path in files if path.name == f"{folder.resolve().name}.csv"] or files
+        others = [path for path in folder.iterdir() if path.name != _ITEMS]
+        files = [path for path in others if path.name.lower().endswith((".csv", ".csv.gz"))]
+        named = [
+            path for path in files if path.name.lower() == f"{folder.resolve().name}.csv".lower()
+        ] or files
         if len(named) != 1:
             raise InputError(f"{folder} must hold one CSV file beside {_ITEMS}, and it has {len(files)}")
         options = replace(

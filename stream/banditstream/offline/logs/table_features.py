@@ -85,6 +85,8 @@ def other_columns(file: TableFile, taken: Sequence[str]) -> list[str]:
 
 
 def _mostly_numbers(file: TableFile, sample: pl.DataFrame, name: str) -> bool:
-    """One mistyped cell must be reported, and not turn its column into a category."""
+    """A mistyped cell or thousands marks must be reported, and not turn the column into a category."""
     values, wrong = file.try_numbers(sample, name)
-    return bool(np.count_nonzero(~np.isnan(values)) >= len(wrong))
+    if np.count_nonzero(~np.isnan(values)) >= len(wrong):
+        return True
+    return all(map(tables.resembles_number, file.ids(sample, name).gather(wrong)))

@@ -66,3 +66,12 @@ def test_a_truncated_gzip_file_is_named(replay, tmp_path):
     shutil.move(tmp_path / "recording/clicks.jsonl", tmp_path / "recording/clicks.jsonl.gz")
     result = replay("recording", "--out", "new")
     assert result.exit_code == 1 and "clicks.jsonl.gz is not a complete gzip file" in result.stderr
+
+
+def test_without_settings_the_context_length_comes_from_the_recording(replay, tmp_path):
+    result = CliRunner().invoke(main, ["replay", "recording", "--check", "expected"])
+    assert result.exit_code == 0 and "the recording's: 2" in result.stderr
+
+    write(tmp_path / "recording", impressions=[{"id": "e1", "context": {"age": 30}}])
+    result = CliRunner().invoke(main, ["replay", "recording", "--out", "new"])
+    assert result.exit_code == 1 and "[features.context]" in result.stderr

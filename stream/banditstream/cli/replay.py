@@ -90,6 +90,8 @@ def command(
 
     if seed is not None:
         settings = replace(settings, model=replace(settings.model, seed=seed))
+    if not (settings.model.context_dim or settings.features.context or settings.features.file):
+        settings = replace(settings, model=replace(settings.model, context_dim=_context_dim(folder)))
     wanted = expected_files(expected) if expected else {}
     with ExitStack() as stack:
         results = out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -104,6 +106,14 @@ def command(
         raise click.ClickException(f"the results differ from {expected}; the first differences are listed")
     if expected and not as_json:
         click.echo(f"The results match {expected}")
+
+
+def _context_dim(folder: Path) -> int | None:
+    from banditstream.recording.folder import usual_context_length
+
+    if length := usual_context_length(folder):
+        click.echo(f"Note: model.context_dim is not set, so it is the recording's: {length}", err=True)
+    return length or None
 
 
 def _open(stack: ExitStack, folder: Path, settings: "Settings", decisions: bool) -> "Recording":

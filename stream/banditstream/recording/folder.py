@@ -2,9 +2,11 @@
 
 import gzip
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedIOBase
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ import msgspec
 from banditstream.errors import InputError
 from banditstream.files import open_bytes, plain_or_gzip
 from banditstream.recording import dating
-from banditstream.recording.lines import Lines, read_lines
+from banditstream.recording.lines import UNREADABLE, Lines, read_lines
 from banditstream.recording.timeline import Timeline
 from banditstream.settings.sections import Join, Role
 
@@ -30,6 +32,10 @@ class Manifest(msgspec.Struct):
     since: int | None = None
     until: int | None = None
     lines: dict[str, int] = {}
+
+
+class _Listed(msgspec.Struct):
+    context: list[float]
 
 
 class Recording(NamedTuple):
@@ -79,6 +85,17 @@ def open_recording(
             times,
             present_ms,
         )
+
+
+def usual_context_length(folder: Path) -> int | None:
+    """The commonest length among the first impressions whose contexts are lists."""
+    path = file_of(folder, "impressions")
+    lengths: Counter[int] = Counter()
+    for lines in islice(read_lines(path), 1) if path else ():
+        for value in lines.values()[:100]:
+            with suppress(*UNREADABLE):
+                lengths[len(msgspec.json.decode(value, type=_Listed).context)] += 1
+    return max(lengths, key=lengths.__getitem__, default=None)
 
 
 def wait_ms(join: Join) -> int:

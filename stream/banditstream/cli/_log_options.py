@@ -18,13 +18,13 @@ def _names(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str
 
 
 _COLUMNS = {
-    "arm": "the arm shown",
-    "reward": "the reward",
-    "propensity": "the probability that this arm was shown",
-    "user": "the user, if known",
-    "slot": "the slot, from 0 or 1",
-    "time": "the time (ts or timestamp)",
-    "candidates": "the arms that could have been shown",
+    "arm": "the arm shown. [default: arm]",
+    "reward": "the reward. [default: reward]",
+    "propensity": "the probability that this arm was shown. [default: propensity]",
+    "user": "the user, if known. [default: user or user_id]",
+    "slot": "the slot, from 0 or 1. [default: slot]",
+    "time": "the time. [default: ts or timestamp]",
+    "candidates": "the arms that could have been shown. [default: candidates]",
 }
 _LISTS = {
     "feature_columns": ("--features", "Table: the feature columns. [default: all the others]"),
@@ -44,7 +44,7 @@ _PARAMETERS = [
     ),
     click.option("--uniform", is_flag=True, help="Each arm shown was drawn uniformly from its candidates."),
     *(
-        click.option(f"--{role}-column", metavar="NAME", help=f"Table: {meaning}. [default: {role}]")
+        click.option(f"--{role}-column", metavar="NAME", help=f"Table: {meaning}")
         for role, meaning in _COLUMNS.items()
     ),
     *(

@@ -9,7 +9,7 @@ from banditstream.cli._options import config_option, json_option, print_json, st
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
-@click.command()
+@click.command(short_help="Check a deployment, and say what to fix.")
 @click.option(
     "--schema",
     "only_schema",

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from banditstream.offline.logs import Log
 
 
-@click.command("evaluate")
+@click.command(short_help="Estimate what a policy would have earned on a log.")
 @click.option(
     "--policy",
     "policies",

@@ -17,7 +17,7 @@ def command() -> None:
     """Learn the LinUCB paper's features from raw ones."""
 
 
-@command.command()
+@command.command(short_help="Fit the features to a log.")
 @log_options
 @click.option(
     "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The file to write."

@@ -7,7 +7,7 @@ import click
 from banditstream.cli._options import config_option, start, stop_on_signal
 
 
-@click.command()
+@click.command(short_help="Show CTR relative to the holdout, on a live dashboard.")
 @config_option
 @click.option("--host", help="Address to listen on.  [default: sidecar.host, 127.0.0.1]")
 @click.option(

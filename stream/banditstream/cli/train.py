@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@click.command("train")
+@click.command(short_help="Learn a policy from a log, with BanditNet.")
 @click.option("--out", type=_FILE, required=True, help="The policy file to write or replace.")
 @click.option("--report", type=_FILE, help="The HTML report. [default: OUT.html]")
 @click.option(

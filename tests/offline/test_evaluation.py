@@ -202,6 +202,15 @@ def test_a_deterministic_log_gives_no_number_for_another_policy(tmp_path, policy
     assert "no support" in run(path, "--policy", policy).stdout
 
 
+def test_a_log_of_one_arm_does_not_pass_for_the_random_policy(tmp_path):
+    path = table(tmp_path / "log.csv", arm="a", reward=[0, 1] * 500, propensity=1.0)
+    for row in estimates(path, "--policy", "random").values():
+        assert (row["value"], row["status"]) == (None, "unsupported")
+        assert "only one arm" in row["flag"]
+    assert "no support" in run(path, "--policy", "random").stdout
+    assert estimates(path, "--policy", "arm:a")["snips"]["value"] == 0.5
+
+
 def test_a_weak_estimate_is_never_a_plain_number(tmp_path):
     propensities = [1e-6] + [0.5] * 999
     path = table(tmp_path / "log.csv", arm=["a", "b"] * 500, reward=[1, 0] * 500, propensity=propensities)

@@ -81,8 +81,10 @@ class _Fixed:
     def __init__(self, target: Target) -> None:
         self.rewards: RewardModel | None = None
         self._target, self._evidence = target, _Slots()
+        self._had_choice = False
 
     def add(self, batch: Batch) -> None:
+        self._had_choice |= len(batch.arm_ids) > 1 or bool(batch.pool_sizes.max() > 1)
         applies = self._target.applies(batch)
         for part in _compact(batch if applies is None else batch.take(applies)):
             offered = _offered(part)
@@ -97,6 +99,12 @@ class _Fixed:
 
     def estimates(self, name: str, estimators: Sequence[str]) -> list[Estimate]:
         found = [self._evidence.estimate(name, estimator) for estimator in estimators]
+        if isinstance(self._target, targets.Uniform) and not self._had_choice:
+            lone = "no support: the log names only one arm; list the others as candidates"
+            return [
+                Estimate(policy=name, estimator=each.estimator, rows=each.rows).doubted(lone)
+                for each in found
+            ]
         for doubt in self._target.doubts():
             found = [estimate.doubted(doubt) for estimate in found]
         absent = f"no support: {self._target.absence}"

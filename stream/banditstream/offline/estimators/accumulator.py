@@ -204,7 +204,7 @@ class Accumulator:
             doubts.append(f"at most {MIN_EFFECTIVE_REWARDS} effective rewards")
         if abs(mean_weight.value - 1) > 4 * mean_weight.standard_error + 0.01:
             doubts.append(
-                f"the mean weight is {mean_weight.value:.3g}, not 1: check propensities and support"
+                f"the mean weight is {mean_weight.value:.3g}, not 1: check the propensities and candidates"
             )
         if self._unsupported > 1e-3 * self.rows:
             doubts.append(f"no support on {self._unsupported / self.rows:.1%} of rows")

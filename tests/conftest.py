@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+# Before NumPy or PyTorch loads: tests run side by side, and their idle threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 from tests import broker, needs
 from tests.deployment import Deployment
 

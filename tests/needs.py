@@ -29,7 +29,7 @@ def module(name, extra):
 
 
 def data(relative):
-    """A public data set in ../shared/data. These are never part of the project, so CI may skip too."""
+    """A public data set under `DATA`. These are never part of the project, so CI may skip too."""
     if not (DATA / relative).exists():
-        pytest.skip(f"the data set ../shared/data/{relative} is not here")
+        pytest.skip(f"the public data set {relative} is not in {DATA}")
     return DATA / relative

@@ -1,10 +1,15 @@
 """Simulated readers and a worker process, on real Kafka."""
 
+import threading
 from collections import Counter
 
 import orjson
 
 from banditstream import RelativeCtr
+from banditstream.kafka.traffic import run_readers
+from banditstream.simulate import read_labelled
+from banditstream.simulate.fitting import table_events
+from banditstream.simulate.readers import Readers
 from tests import needs
 from tests.deployment import Deployment, wait_until
 
@@ -23,10 +28,13 @@ def test_a_worker_learns_the_letters_with_one_decision_and_one_outcome_each(depl
     letters = needs.data("uci/letter.csv.gz")
     deployment.configure(model={"context_dim": 17, "arm_dim": 0}, buckets={"holdout": 0.2})
     start_worker(deployment)
-    counts = simulate(deployment, "--table", letters, "--events", 100_000, "--rate", 4000)
+    settings = deployment.settings
+    readers = Readers(table_events(settings, read_labelled(letters), 1, 0), settings.join)
+    # Readers wait for their decisions, so that a busy machine makes this slower and not different.
+    run_readers(settings.kafka, readers, threading.Event(), events=100_000, rate=4000, max_unanswered=500)
     outcomes = deployment.read("outcomes", at_least=100_000)
     asked = Counter(impression["id"] for impression in deployment.read("impressions"))
-    assert len(asked) == asked.total() == counts["decisions"] == 100_000
+    assert len(asked) == asked.total() == readers.counts.decisions == 100_000
     assert Counter(decision["id"] for decision in deployment.read("decisions")) == asked
     assert Counter(outcome["id"] for outcome in outcomes) == asked
     lift = RelativeCtr()

@@ -1,6 +1,6 @@
 """Decisions as columns, and their JSON form in the decisions and outcomes topics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -151,43 +151,48 @@ class Codec:
         self._excluded = text.from_rows([reason and b',"excluded":"%s"' % reason for reason in reasons])
 
     def decisions(self, table: Decisions) -> list[bytes]:
-        return weave(self._columns(table), b"}")
+        return weave([*self._pieces(table), b"}"])
 
     def outcomes(self, table: Decisions) -> list[bytes]:
         rewards = text.number_column(np.where(np.isnan(table.rewards), 0.0, table.rewards))
-        excluded = self._excluded.take(table.numbers[:, FLAGS].copy())
-        closing = [(b',"rewards":[', rewards.grouped(table.starts)), (b"]", excluded)]
-        return weave(self._columns(table) + closing, b"}")
+        excluded = _choose(self._excluded, table.numbers[:, FLAGS].copy())
+        return weave(
+            [*self._pieces(table), b',"rewards":[', rewards.grouped(table.starts), b"]", excluded, b"}"]
+        )
 
-    def _columns(self, table: Decisions) -> list[tuple[bytes, Text]]:
+    def _pieces(self, table: Decisions) -> Iterator[bytes | Text]:
         numbers = table.numbers.T.copy()
-        columns = [
-            (b'{"id":', table.ids),
-            (b',"user":', table.users),
-            (b',"ts":', text.number_column(numbers[TS])),
-            (b',"bucket":', self._buckets.take(numbers[BUCKET])),
-            (b',"arms":[', self._arms.text.take(table.arms).grouped(table.starts)),
-        ]
+        alike = (numbers.min(axis=1) == numbers.max(axis=1)).tolist()
+
+        def number(field: int) -> bytes | Text:
+            return b"%d" % numbers[field, 0] if alike[field] else text.number_column(numbers[field])
+
+        yield from (b'{"id":', table.ids, b',"user":', table.users, b',"ts":', number(TS))
+        yield from (b',"bucket":', self._buckets.take(numbers[BUCKET]))
+        yield from (
+            b',"arms":[',
+            self._arms.text.take(table.arms).grouped(table.starts),
+            b'],"propensities":',
+        )
         if np.isnan(table.propensities).any():
             listed, starts = table.propensities.tolist(), table.starts.tolist()
             rows = map(listed.__getitem__, map(slice, starts, starts[1:]))
-            known = text.json_column([row if row[0] > 0 else None for row in rows])
-            columns.append((b'],"propensities":', known))
-            closing = b""
+            yield text.json_column([row if row[0] > 0 else None for row in rows])
         else:
-            columns.append(
-                (b'],"propensities":[', text.number_column(table.propensities).grouped(table.starts))
-            )
-            closing = b"]"
+            yield from (b"[", text.number_column(table.propensities).grouped(table.starts), b"]")
         if self._encoder.plain:
             every_row = np.arange(table.size + 1) * self._encoder.dim
-            columns.append((closing + b',"context":[', text.number_column(table.contexts).grouped(every_row)))
-            closing = b"]"
-        columns.append((closing, table.notes))
-        if (numbers[FLAGS] & STALE).any():
-            columns.append((b"", self._stale.take(numbers[FLAGS] & STALE)))
-        columns += [(b",", _audit(numbers)), (b',"decided":', text.number_column(numbers[DECIDED]))]
-        return [*columns, (b',"seq":', text.number_column(numbers[SEQ]))]
+            yield from (b',"context":[', text.number_column(table.contexts).grouped(every_row), b"]")
+        yield from (table.notes, _choose(self._stale, numbers[FLAGS] & STALE), b',"v":%d' % FORMAT)
+        yield from (
+            b',"pool":',
+            number(POOL),
+            b',"pool_size":',
+            number(POOL_SIZE),
+            b',"model":',
+            number(MODEL),
+        )
+        yield from (b',"decided":', number(DECIDED), b',"seq":', number(SEQ))
 
     def table(self, records: Sequence[Decision]) -> Decisions:
         """The table that these records were written from. Raises `InputError` if they do not fit."""
@@ -223,11 +228,6 @@ class Codec:
         )
 
 
-def _audit(numbers: Ints) -> Text:
-    """The fields that a whole batch of decisions shares, written once for each run of equal rows."""
-    shared = numbers[[POOL, POOL_SIZE, MODEL]]
-    first = np.ones(shared.shape[1], np.bool_)
-    first[1:] = (shared[:, 1:] != shared[:, :-1]).any(axis=0)
-    template = b'"v":%d,"pool":%%d,"pool_size":%%d,"model":%%d' % FORMAT
-    runs = text.from_rows([template % tuple(run) for run in shared[:, first].T.tolist()])
-    return runs.take(first.cumsum() - 1)
+def _choose(options: Text, which: Ints) -> bytes | Text:
+    """Each row's option. The first is empty, and usually every row's."""
+    return options.take(which) if which.any() else b""

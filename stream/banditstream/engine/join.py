@@ -61,14 +61,17 @@ class Join:
         self.abandoned = False  # its windows' clicks are gone, so they all close at once
         self._window_ms, self._grace_ms = round(settings.window_s * 1000), round(settings.grace_s * 1000)
         self._index, self._arms = index, arms
+        self._tail = -1  # as of the last match: held clicks need another look only after new windows
         self._late: set[int] = set()  # held clicks already counted as late
         self._used: Ints = np.zeros((2, 0), np.int64)  # offsets of clicks that changed a window, over its seq
 
     def match(self, clicks: list[Waiting], topic: str, counts: Counter[str]) -> list[Rejected]:
         """Credit these clicks, and those held before, to open windows. The rest are held."""
-        waiting = self.held + clicks
-        if not waiting:
+        tail, looked_at = self.windows.head + self.windows.size, self._tail
+        self._tail = tail
+        if not clicks and (tail == looked_at or not self.held):
             return []
+        waiting = self.held + clicks
         seqs = self._index.find(json_column([each.id for each in waiting]), self.partition, self.windows.head)
         used, rejected = [], []
         for each, seq in zip(compress(waiting, seqs >= 0), seqs[seqs >= 0].tolist(), strict=True):

@@ -1,6 +1,6 @@
 """Joins columns of text into records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
@@ -18,12 +18,18 @@ _LIST, _BYTES = 0xDD, 0xC6  # MessagePack's marks, each followed by a 32-bit len
 _unpack = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
-def weave(columns: Sequence[tuple[bytes, Text]], ending: bytes) -> list[bytes]:
-    """One record a row: each column's fixed prefix and its text, in order, and then `ending`."""
-    fixed = [*(prefix for prefix, _ in columns), ending]
-    parts: list[Any] = [*fixed, *(text.data.data for _, text in columns), bytes(_STEP)]
+def weave(pieces: Iterable[bytes | Text]) -> list[bytes]:
+    """One record a row: the pieces in order, each fixed or a column. At least one must be a column."""
+    fixed, columns = [b""], []
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            fixed[-1] += piece
+        else:
+            columns.append(piece)
+            fixed.append(b"")
+    parts: list[Any] = [*fixed, *(column.data.data for column in columns), bytes(_STEP)]
     bounds = np.array([0, *accumulate(map(len, parts))])
-    starts = np.array([text.starts for _, text in columns])
+    starts = np.array([column.starts for column in columns])
     rows = starts.shape[1] - 1
     packed = np.empty(5 + rows * (5 + bounds[len(fixed)]) + bounds[-1], np.uint8)
     # The kernel writes a MessagePack list, because msgspec makes bytes objects far faster than `split`.

@@ -145,7 +145,7 @@ class RecordedDecisions:
 
     def _as_recorded(self, table: Decisions, recorded: list[_Recorded], kinds: Ints) -> Decisions:
         own = self._arms.text.take(table.arms).grouped(table.starts)
-        notes = text.from_rows(weave([(b"", table.notes), (b',"would_choose":[', own)], b"]"))
+        notes = text.from_rows(weave([table.notes, b',"would_choose":[', own, b"]"]))
         arms = np.array([self._arms.number(str(arm)) for each in recorded for arm in each.arms])
         odds = np.array([p for each in recorded for p in each.propensities or [np.nan] * len(each.arms)])
         counts = np.array([len(each.arms) for each in recorded])

@@ -61,13 +61,24 @@ class Side(ExitStack):
                 process.wait_for("worker ready", timeout_s=600)
 
     def cost_us(self, events):
-        """CPU µs an event, over all threads and processes, from a backlog's release to its last commit."""
-        self.load.stage(events)
-        before = sum(map(cpu_s, self.processes))
-        self.load.release()
-        self.load.wait(outcomes=True)
-        return (sum(map(cpu_s, self.processes)) - before) / events * 1e6
+        return Together([self]).cost_us(events)
 
     def _check(self):
         for process in self.processes:
             assert process.poll() is None, getattr(process, "log", "a peer has died")
+
+
+class Together(list):
+    """Sides that divide a backlog and work at the same time."""
+
+    def cost_us(self, events):
+        """CPU µs an event, over all threads and processes, from a backlog's release to its last commit."""
+        processes = [process for side in self for process in side.processes]
+        for side in self:
+            side.load.stage(events // len(self))
+        before = sum(map(cpu_s, processes))
+        for side in self:
+            side.load.release()
+        for side in self:
+            side.load.wait(outcomes=True)
+        return (sum(map(cpu_s, processes)) - before) / events * 1e6

@@ -11,7 +11,7 @@ import orjson
 
 from benchmarks import replay
 from benchmarks.harness import OURS, Row, show
-from benchmarks.sides import JOIN, Side, cpu_s
+from benchmarks.sides import JOIN, Side, Together, cpu_s
 from tests.broker import Cluster
 
 BARE, QUIX, VOWPAL = "bare loop", "Quix Streams", "Quix Streams + Vowpal Wabbit"
@@ -69,9 +69,15 @@ def latency(address, scale, rounds):
 
 
 def scaling(address, scale, rounds):
-    with Side(address, workers=4) as four, Side(address) as one:
-        found = costs({OURS: (four, 2_000_000 // scale), "one worker": (one, 2_000_000 // scale)}, rounds)
-    yield Row("Four workers", found, UNIT, 1 / 1.15)
+    """The second row shows what sharing a model costs, apart from what sharing the machine does."""
+    events = 1_200_000 // scale
+    with ExitStack() as stack:
+        four, one = (stack.enter_context(Side(address, workers=workers)) for workers in (4, 1))
+        apart = Together(stack.enter_context(Side(address, partitions=3)) for _ in range(4))
+        sides = {OURS: four, "one worker": one, "four unrelated workers at once": apart}
+        found = costs({name: (side, events) for name, side in sides.items()}, min(rounds, 3))
+    for other, target in zip(list(sides)[1:], (1 / 1.15, None), strict=True):
+        yield Row("Four workers in one group", {name: found[name] for name in (OURS, other)}, UNIT, target)
 
 
 def widths(address, scale, rounds):

@@ -8,6 +8,7 @@ import pytest
 import structlog
 
 from banditstream.errors import ClusterError
+from banditstream.worker import member
 from tests.worker.simulation import Simulation, run_schedule
 
 SCHEDULES = 400
@@ -29,9 +30,11 @@ def served(seed=0, seconds=4, workers=1, **traffic):
     return simulation
 
 
-def test_random_schedules_lose_and_double_nothing():
+def test_random_schedules_lose_and_double_nothing(monkeypatch):
     seen = Counter()
     for seed in [int(os.environ["SEED"])] if "SEED" in os.environ else range(SCHEDULES):
+        # Small pieces make transactions that go on reading after they have begun to write.
+        monkeypatch.setattr(member, "PIECE", 2 if seed % 2 else 1000)
         try:
             seen += run_schedule(seed)
         except Exception as error:

@@ -11,7 +11,6 @@ import sys
 import orjson
 
 FETCH = {"fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100}
-SHORT_QUEUE = {"queued.min.messages": 15_000, "fetch.max.bytes": 2 << 20, "fetch.queue.backoff.ms": 2}
 PRODUCE = {"retry.backoff.ms": 2, "queue.buffering.max.messages": 1_000_000}
 
 
@@ -21,7 +20,7 @@ def bare(address, prefix):
 
     group, topic = f"{prefix}banditstream", f"{prefix}decisions"
     reading = {"group.id": group, "enable.auto.commit": False, "auto.offset.reset": "earliest", **FETCH}
-    consumer = Consumer({"bootstrap.servers": address, **reading, **SHORT_QUEUE})
+    consumer = Consumer({"bootstrap.servers": address, **reading})
     producer = Producer(
         {"bootstrap.servers": address, "transactional.id": group, "linger.ms": 500, **PRODUCE}
     )

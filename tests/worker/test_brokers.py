@@ -47,7 +47,15 @@ def test_the_coordinator_dies_mid_transaction_and_takes_the_clicks_topic_with_it
         brokers.kill(node)
         try:
             worker.send_signal(signal.SIGCONT)
-            site.wait(lambda: metrics(worker)["decisions"] == 500, "decisions without the coordinator")
+
+            def resolved():
+                # The transaction may outlast the change of coordinator or time out. If it times out, the
+                # restore needs the clicks, so the worker must wait for them and not look ready.
+                seen = metrics(worker)
+                waiting = seen["restores_after_failure"] and not seen["ready"]
+                return seen["decisions"] == 500 or waiting
+
+            site.wait(resolved, "decisions without the coordinator, or a restore that waits")
             assert metrics(worker)["outcomes"] == 0
         finally:
             brokers.start(node)

@@ -29,7 +29,7 @@ from banditstream.model import Learner, LinUCB
 from banditstream.settings import Settings
 
 MAX_HELD_CLICKS = 200_000
-PIECE = 2000  # events handled at a time: few enough that their objects stay in the processor's cache
+PIECE = 1000  # events handled at a time: few enough that their objects stay in the processor's cache
 
 
 class Offsets(NamedTuple):

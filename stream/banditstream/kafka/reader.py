@@ -16,8 +16,6 @@ from banditstream.settings.sections import Kafka, Role
 from banditstream.worker.ports import Interrupted
 
 _REFUSED = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
-# Impressions are read without pause, so a long queue would only take memory and go cold in the cache.
-_SHORT_QUEUE = {"queued.min.messages": 15_000, "fetch.max.bytes": 2 << 20, "fetch.queue.backoff.ms": 2}
 _UNREADABLE = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED)
 
 
@@ -27,9 +25,7 @@ class KafkaReader:
     def __init__(self, kafka: Kafka, role: Role) -> None:
         self.positions: Ints = np.zeros(0, np.int64)
         self._kafka, self._topic = kafka, kafka.topic(role)
-        # librdkafka refuses a fetch size below a message size that the user has raised.
-        tuning = _SHORT_QUEUE if role == "impressions" and "message.max.bytes" not in kafka.client else {}
-        self._consumer = clients.consumer(kafka, {**tuning, **kafka.client, "enable.partition.eof": True})
+        self._consumer = clients.consumer(kafka, {"enable.partition.eof": True})
         self._nothing = unkeyed(self._topic, [])
 
     def seek(self, starts: Mapping[int, int]) -> None:

@@ -19,7 +19,7 @@ from banditstream.worker.ports import Assignment, Commit, Interrupted, Link
 from banditstream.worker.restore import Claim, Restore
 from banditstream.worker.watch import INPUTS, Watch, checked_counts
 
-_BATCH_PIECES, _BATCH_S = 12, 0.1  # the most that one transaction of decisions takes on
+_BATCH_PIECES, _BATCH_S = 25, 0.1  # the most that one transaction of decisions takes on
 _CLOSE_LIMIT = 100_000
 _CLICK_LIMIT = 50_000
 _SERVED_SCORES = 2_000_000  # arms × events in a piece: a served policy holds all those scores at once

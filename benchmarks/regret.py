@@ -17,7 +17,7 @@ from banditstream.model import ModelSpec
 from benchmarks.regret_players import ContextualBandits, Ours, VowpalWabbit
 from benchmarks.regret_sites import Problem, Result, play, problems
 
-SEEDS = (0, 1, 2)
+SEEDS = range(5)
 
 # Each grid starts with the peer's default.
 VOWPAL = (
@@ -27,7 +27,7 @@ VOWPAL = (
     "--squarecb -l 0.005 --power_t 0",
     "--squarecb -l 0.02 --power_t 0",
 )
-ALPHAS = (1.0, 0.3, 0.1, 0.03, 0.01)
+ALPHAS = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 GRIDS = {"Vowpal Wabbit": (VowpalWabbit, VOWPAL), "contextualbandits": (ContextualBandits, ALPHAS)}
 
 

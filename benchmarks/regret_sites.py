@@ -3,7 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -24,7 +25,9 @@ class Problem:
     visits: int
     delay: int = 0  # until a reward is known
     batch: int = 250  # decided together; the pool changes only between batches
-    held_out: bool = False  # not looked at while banditstream's defaults were chosen
+    held_out: bool = field(
+        default=False, repr=False
+    )  # not looked at while banditstream's defaults were chosen
 
     def source(self, seed: int) -> Source:
         if isinstance(self.world, Site):
@@ -38,15 +41,17 @@ def problems(data: Path | None) -> Iterator[Problem]:
     yield Problem("fast-news", Site(ctr=0.1, lifetime=20_000), 150_000, 4_000)
     yield Problem("catalogue", Site(lifetime=math.inf), 100_000)
     yield Problem("likely-clicks", Site(ctr=0.8, lifetime=20_000), 100_000, 2_000)
-    yield Problem("rare-clicks", Site(ctr=0.005, live=10, lifetime=200_000), 300_000, 10_000, held_out=True)
-    yield Problem("drifting", Site(ctr=0.06, lifetime=50_000, drift=300_000), 200_000, 5_000, held_out=True)
-    yield Problem("wide-pool", Site(ctr=0.2, live=40, lifetime=30_000), 100_000, 3_000, held_out=True)
-    yield Problem(
-        "bare-arms", Site(ctr=0.1, live=10, lifetime=50_000, arm_dim=0), 150_000, 5_000, held_out=True
-    )
+    yield Problem("rare-clicks", Site(ctr=0.005, live=10, lifetime=200_000), 300_000, 10_000)
+    yield Problem("bare-arms", Site(ctr=0.1, live=10, lifetime=50_000, arm_dim=0), 150_000, 5_000)
+    held_out = partial(Problem, held_out=True)
+    yield held_out("drifting", Site(ctr=0.06, lifetime=50_000, drift=300_000), 200_000, 5_000)
+    yield held_out("wide-pool", Site(ctr=0.2, live=40, lifetime=30_000), 100_000, 3_000)
+    yield held_out("adverts", Site(ctr=0.01), 300_000, 10_000)
+    yield held_out("evergreen", Site(ctr=0.05, lifetime=50_000, ageing=0.0), 150_000, 5_000)
+    yield held_out("small-shop", Site(ctr=0.15, live=8, lifetime=math.inf, arm_dim=0), 50_000)
     if data is not None:
         yield Problem("letter", data / "uci" / "letter.csv.gz", 20_000, batch=20)
-        yield Problem("mushroom", data / "uci" / "mushroom.csv", 8_120, batch=20, held_out=True)
+        yield Problem("mushroom", data / "uci" / "mushroom.csv", 8_120, batch=20)
 
 
 class Player(Protocol):

@@ -28,7 +28,6 @@ CLUSTERS = 5
 
 # Spreads of the terms, in log-odds. Together they put the best policy near twice the random one.
 _KEENNESS, _QUALITY, _TOPIC_TASTE, _OWN_TASTE = 0.3, 0.25, 0.5, 0.2
-_AGEING = 0.4  # log-odds lost over a lifetime
 _ACTIVITY = 1.3  # σ of the users' log-normal visit rates
 _PURITY = 3.5  # how far a mix leans to its main cluster or topic
 
@@ -45,6 +44,7 @@ class Site:
     context_dim: int = 6  # a constant, then memberships that sum to 1
     arm_dim: int = 6  # the same; may be 0
     slots: int = 1
+    ageing: float = 0.4  # the log-odds that an article loses over its lifetime
 
     def __post_init__(self) -> None:
         if not 0 < self.ctr < 1:
@@ -117,7 +117,7 @@ class World(Source):
             angle = visits.numbers[:, None] * (math.pi / 2 / self.site.drift)
             odds = np.cos(angle) * odds + np.sin(angle) * np.einsum("nc,nkc->nk", mixes, liking[1][where])
         age = (self._turnover(visits.numbers)[:, None] - arms - 1) / self.live + 1
-        return odds + self._keenness[visits.users, None] - _AGEING * age
+        return odds + self._keenness[visits.users, None] - self.site.ageing * age
 
     def _calibrate(self) -> float:
         """The log-odds offset at which random traffic, over many lifetimes, has the site's CTR."""

@@ -1,5 +1,7 @@
 """Logs with odd endings, and state or records that are gone: a loud stop, and a way on."""
 
+import re
+
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 
@@ -56,6 +58,36 @@ def test_an_emptied_model_topic_is_reported_and_can_be_accepted(site):
     assert metrics(worker)["losses_accepted"] == 4
     site.audit().check()
     assert 0 < site.stored().sharing.learned <= 100
+
+
+def lose(site, is_lost):
+    """As a faulty copy would: make the model topic again, without some of its keys."""
+    records = [(each.key(), each.value()) for each in site.messages("model")]
+    site.admin.delete_topics([site.topic("model")])[site.topic("model")].result()
+    site.wait(lambda: topics.create_topics(site.settings), "a new model topic")
+    site.produce("model", [record for record in records if not is_lost(record[0])])
+
+
+@pytest.mark.parametrize("what", ["the archive", "rows of retired arms"])
+def test_the_loss_of_what_retired_arms_left_is_reported_and_can_be_accepted(site, what):
+    run_and_stop(site)
+    site.configure(join={"window_s": 600.0})
+    worker = site.ready_worker()
+    # One open window keeps a1 from being folded, while the other partitions seal their rows of it.
+    site.produce("impressions", [{"id": "e", "context": [1] * 6, "shown": {"arms": ["a1"]}}])
+    site.read("decisions", 201)
+    site.produce("arms", [("a0", None), ("a1", None)])
+    site.wait(lambda: len(site.stored().ledger.archive), "a0 to be folded")
+    worker.stop()
+    site.ready_worker().stop()
+    sealed = {key for each in site.messages("model") if re.match(rb"cell/./0/[1-9].*a1$", key := each.key())}
+    lose(site, ({b"archive/0"} if what == "the archive" else {min(sealed)}).__contains__)
+    message = refusal(site.worker())
+    assert f"{site.topic('model')} has lost" in message and what in message and "--accept-loss" in message
+    worker = site.ready_worker("--accept-loss")
+    assert metrics(worker)["losses_accepted"] == 1
+    worker.stop()
+    site.ready_worker()  # the flag is needed once
 
 
 def test_retention_past_the_committed_offset_stops_the_worker_until_loss_is_accepted(site):

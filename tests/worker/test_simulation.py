@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+import msgspec
 import orjson
 import pytest
 import structlog
@@ -157,3 +158,24 @@ def test_records_that_open_windows_need_are_missed_loudly(role):
     simulation.drain()
     closed = [orjson.loads(value) for *_, value in simulation.cluster.read("outcomes")]
     assert any(outcome.get("excluded") == "lost" for outcome in closed) or role == "decisions"
+
+
+def test_checkpoints_that_list_nothing_of_retired_arms_open_whole_and_are_then_completed():
+    simulation = served(seconds=10, churn=1)
+    entries = simulation.cluster.logs["model"][0].entries
+    for at, entry in enumerate(entries):
+        if entry.key.startswith(b"partition/"):
+            fields = msgspec.msgpack.decode(entry.value[26:])
+            del fields["retired"]
+            entries[at] = entry._replace(value=entry.value[:26] + msgspec.msgpack.encode(fields))
+
+    def restart():
+        simulation.stop(*simulation.members)
+        simulation.start()
+        simulation.drain()
+
+    restart()
+    simulation.check()
+    entries[:] = [entry for entry in entries if entry.key != b"archive/0"]
+    with pytest.raises(ClusterError, match="has lost the archive"):
+        restart()

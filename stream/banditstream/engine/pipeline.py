@@ -246,7 +246,7 @@ class Engine:
         entries, moved = [], []
         for partition, join in self.joins.items():
             at, share = offsets[partition], self.sharing.owned[partition]
-            state = (at[:2], join.windows.head, len(join.held), self.pool.changes)
+            state = (at[:2], join.windows.head, len(join.held), self.pool.changes, share.retired)
             if partition not in changes and self._written.get(partition) == state:
                 continue
             self._written[partition] = state
@@ -261,6 +261,7 @@ class Engine:
                 learned=share.learned,
                 pool_progress=self.pool.progress,
                 arms_reported=self._arms_reported if partition == 0 else {},
+                retired=share.retired,
             )
             entries += [*changes.get(partition, ()), self.sharing.checkpoint_entry(partition, checkpoint)]
             moved.append(partition)

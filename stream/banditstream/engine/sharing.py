@@ -3,11 +3,12 @@
 A row has one writer at a time. Its partition's owner writes it until the arm is retired and has no
 open window there; then the owner seals it. The owner of partition 0 looks after sealed rows: when every
 partition has sealed an arm, it folds the arm into the archive and deletes the rows. A fold takes effect
-in memory only when it is read from the topic, for its writer as for everyone else.
+in memory only when it is read from the topic, for its writer as for everyone else. Partition 0's
+checkpoint lists the archive and the sealed rows, so that its next owner can tell if any were lost.
 """
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -17,7 +18,7 @@ from banditstream.engine import stored
 from banditstream.engine.ledger import ARM, DIRTY, PARTITION, SEAL, STORED, Cell, Ledger
 from banditstream.engine.pool import Pool
 from banditstream.engine.records import Records
-from banditstream.engine.stored import CellRecord, Checkpoint, Shape
+from banditstream.engine.stored import CellRecord, Checkpoint, Retired, Shape
 from banditstream.errors import BanditStreamError, ClusterError
 from banditstream.model import statistics
 
@@ -36,6 +37,7 @@ class Share:
     serial: int
     model_from: int
     learned: int
+    retired: Retired = field(default_factory=Retired)
 
 
 class Sharing:
@@ -46,6 +48,7 @@ class Sharing:
         self.heard_ms = 0  # the latest event time in any record read
         self._shape, self._partitions, self._ledger, self._pool = shape, partitions, ledger, pool
         self._parts: dict[tuple[int, int], Floats] = {}  # of an archive being read, by serial and place
+        self._archive_serial = -1  # as in `Retired`
         self._leaving: dict[str, tuple[int, int]] = {}  # sealed arms, with the pool's progress when noticed
 
     @property
@@ -104,7 +107,7 @@ class Sharing:
             self._ledger.put_archive(
                 np.concatenate([self._parts[key] for key in sorted(self._parts)]), clock_ms
             )
-            self._parts = {}
+            self._parts, self._archive_serial = {}, serial if len(self._ledger.archive) else -1
 
     def forget_unstored(self, partition: int) -> None:
         """After a release: drop the rows that were never written, which its next owner makes again."""
@@ -120,6 +123,16 @@ class Sharing:
         labels = self._ledger.labels
         return np.bincount(labels[labels[:, SEAL] == 0, PARTITION], minlength=self._partitions)
 
+    def missing(self, listed: Retired) -> list[str]:
+        """In words, what has not been read of that which partition 0's latest checkpoint lists."""
+        lost = ["the archive of retired arms"] if self._archive_serial < listed.archive else []
+        sealed = self._ledger.labels[self._ledger.labels[:, SEAL] > 0]
+        rows = sum(
+            max(0, count - np.count_nonzero(sealed[sealed[:, PARTITION] == partition, SEAL] <= latest))
+            for partition, (latest, count) in listed.sealed.items()
+        )
+        return [*lost, f"{rows:,} of the rows of retired arms"] if rows else lost
+
     def changes(self, now_ms: int) -> dict[int, list[Entry]]:
         """What each owned partition must write under its next serial. A checkpoint must follow."""
         ledger, labels = self._ledger, self._ledger.labels
@@ -127,8 +140,10 @@ class Sharing:
         # Rewriting everything now and then lets a restore start there, however long the topic is.
         overdue = self.position - 4 * (ledger.size + self._partitions) - 2000
         rewriting = [partition for partition, share in self.owned.items() if share.model_from < overdue]
-        if 0 in self.owned and self._has_read_back(0):
-            entries[0] = self._tend_sealed(now_ms, 0 in rewriting)
+        tending = 0 in self.owned and self._has_read_back(0)
+        folding = self._foldable(now_ms) if tending and labels[:, SEAL].any() else set()
+        if tending:
+            entries[0] = self._tend_sealed(folding, 0 in rewriting)
         elif 0 in rewriting:
             rewriting.remove(0)
         for partition in rewriting:
@@ -148,6 +163,8 @@ class Sharing:
             # In this order, no reader sees the arm without this partition's part of it.
             pair = [self._entry(sealed, ledger.row(sealed), cell.partition), (self._key(cell), None)]
             entries.setdefault(cell.partition, []).extend(pair)
+        if tending:
+            self.owned[0].retired = self._retired(folding, 0 in rewriting)
         return {
             partition: written for partition, written in entries.items() if written or partition in rewriting
         }
@@ -165,21 +182,33 @@ class Sharing:
         in_pool[self._pool.lineup.numbers] = True
         return in_pool
 
-    def _tend_sealed(self, now_ms: int, rewrite: bool) -> list[Entry]:
+    def _tend_sealed(self, folding: set[str], rewrite: bool) -> list[Entry]:
         ledger, labels = self._ledger, self._ledger.labels
-        sealed = np.flatnonzero(labels[:, SEAL]).tolist()
-        folding = self._foldable(now_ms) if sealed else set()
         entries: list[Entry] = []
         if folding or rewrite:
             archive = ledger.folded(self._pool.lineup, folding) if folding else ledger.archive
             entries += stored.archive_entries(self._header(0), archive)
-            for row in sealed:
+            for row in np.flatnonzero(labels[:, SEAL]).tolist():
                 cell = ledger.cell(row)
                 if self._pool.arms.ids[cell.arm] in folding:
                     entries.append((self._key(cell), None))
                 elif rewrite:
                     entries.append(self._entry(cell, row, 0))
         return entries
+
+    def _retired(self, folding: set[str], rewrite: bool) -> Retired:
+        """What the topic will hold once the changes that are being made have committed."""
+        labels = self._ledger.labels
+        folded = np.isin(labels[:, ARM], [self._pool.arms.numbers[arm] for arm in folding])
+        kept = labels[(labels[:, SEAL] > 0) & ~folded]
+        seals = {
+            each: kept[kept[:, PARTITION] == each, SEAL] for each in np.unique(kept[:, PARTITION]).tolist()
+        }
+        writing = folding or (rewrite and len(self._ledger.archive))
+        return Retired(
+            self.owned[0].serial + 1 if writing else self._archive_serial,
+            {partition: (int(own.max()), len(own)) for partition, own in seals.items()},
+        )
 
     def _foldable(self, now_ms: int) -> set[str]:
         """Arms whose statistics are final: sealed everywhere, and known by every partition to have left."""

@@ -39,6 +39,13 @@ class Bookmark(msgspec.Struct, frozen=True):
     v: int = FORMAT
 
 
+class Retired(msgspec.Struct, frozen=True):
+    """What retired arms had left in the model topic. Only the owner of partition 0 takes any of it away."""
+
+    archive: int = -1  # the serial that wrote it, or -1 while it is empty
+    sealed: dict[int, tuple[int, int]] = {}  # by partition: its latest seal, and its number of sealed rows
+
+
 class Checkpoint(msgspec.Struct, frozen=True):
     """The last record that a partition writes to the model topic in each transaction."""
 
@@ -51,6 +58,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     learned: int
     pool_progress: tuple[int, int]
     arms_reported: dict[int, int]  # partition 0 only: bad arm records before these offsets are dead letters
+    retired: Retired = Retired()  # partition 0 only
 
 
 class CellRecord(NamedTuple):

@@ -115,6 +115,8 @@ class Restore:
             serial = max(bookmark.serial, checkpoint.bookmark.serial if checkpoint else 0)
             plan.bookmark = msgspec.structs.replace(bookmark, serial=serial, model_from=0)
             plan.abandoned = True
+        elif checkpoint and (missing := self._engine.sharing.missing(checkpoint.retired)):
+            self._lost(partition, f"{kafka.topic('model')} has lost {' and '.join(missing)}")
         if checkpoint:
             claim.clicks_next = checkpoint.clicks_next
             plan.live_clicks = set(stored.unpack_offsets(checkpoint.live_clicks, claim.clicks_next).tolist())

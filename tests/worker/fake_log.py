@@ -67,19 +67,22 @@ class Reader:
 
     def __init__(self, link, role):
         self.positions, self.records_read = np.zeros(0, np.int64), 0
-        self._link, self._role, self._partitions = link, role, []
+        self._link, self._role, self._partitions, self._paused = link, role, [], set()
 
     def seek(self, starts):
-        self._partitions = list(starts)
+        self._partitions, self._paused = list(starts), set()
         self.positions = np.zeros(max(starts, default=-1) + 1, np.int64)
         self.positions[self._partitions] = list(starts.values())
+
+    def pause(self, partitions):
+        self._paused = partitions
 
     def read(self, limit, wait_s):
         cluster, found = self._link.cluster, []
         self._link.call("read")
         for partition in self._partitions:
             log, position = cluster.logs[self._role][partition], int(self.positions[partition])
-            if cluster.now < max(log.lags_until, log.down_until):
+            if partition in self._paused or cluster.now < max(log.lags_until, log.down_until):
                 continue
             if not log.first <= position <= log.end:
                 raise Interrupted("offset out of range")

@@ -59,7 +59,7 @@ class Join:
         self.impressions, self.clicks = Progress(), Progress()
         self.held: list[Waiting] = []
         self.abandoned = False  # its windows' clicks are gone, so they all close at once
-        self._window_ms, self._grace_ms = round(settings.window_s * 1000), round(settings.grace_s * 1000)
+        self._window_ms, self._open_ms = settings.window_ms, settings.open_ms
         self._index, self._arms = index, arms
         self._tail = -1  # as of the last match: held clicks need another look only after new windows
         self._late: set[int] = set()  # held clicks already counted as late
@@ -120,7 +120,7 @@ class Join:
 
     def drop_orphans(self, crowded: bool, counts: Counter[str]) -> None:
         """Forget held clicks whose impressions can no longer come. When `crowded`, wait only the grace."""
-        wait_ms = self._grace_ms + (0 if crowded else self._window_ms)
+        wait_ms = self._open_ms - (self._window_ms if crowded else 0)
         ts_ms = self.impressions.horizon_ms(self._window_ms) - wait_ms
         read_ms = self.impressions.caught_up_ms - wait_ms
         kept = [each for each in self.held if each.ts >= ts_ms and each.read_ms >= read_ms]
@@ -139,12 +139,20 @@ class Join:
         if self.abandoned:
             self.abandoned = False
             return self.windows.pop(2**62, 2**62, self.windows.size)
-        wait_ms = self._window_ms + self._grace_ms
+        return self.windows.pop(*self._due_before(full), limit)
+
+    @property
+    def awaits_clicks(self) -> bool:
+        """Whether, with memory full, its oldest window cannot close until more clicks are read."""
+        return self.windows.size > 0 and not self.windows.has_older(*self._due_before(full=True))
+
+    def _due_before(self, full: bool) -> tuple[int, int]:
+        """The impression time and the decision time before either of which a window is complete."""
         if full:
             event_ms = max(self.clicks.horizon_ms(0), self.clicks.caught_up_ms)
         else:
             event_ms = min(topic.horizon_ms(self._window_ms) for topic in (self.impressions, self.clicks))
-        return self.windows.pop(event_ms - wait_ms, self.clicks.caught_up_ms - wait_ms, limit)
+        return event_ms - self._open_ms, self.clicks.caught_up_ms - self._open_ms
 
     def live_clicks(self) -> Ints:
         """Offsets to read again on a restore: held clicks, and those that changed an open window."""

@@ -31,13 +31,17 @@ class Windows:
         at = bisect_right(self._firsts, seq) - 1
         return self.chunks[at], seq - self._firsts[at]
 
+    def has_older(self, ts_ms: int, decided_ms: int) -> bool:
+        """Whether the oldest window is older than either time."""
+        return self.size > 0 and (
+            self.chunks[0].numbers.item(0, TS) < ts_ms or self.chunks[0].numbers.item(0, DECIDED) < decided_ms
+        )
+
     def pop(self, ts_ms: int, decided_ms: int, limit: int) -> list[Decisions]:
         """Take up to `limit` of the oldest windows, while they are older than either time."""
         closed = []
-        while self.chunks and limit > 0:
+        while limit > 0 and self.has_older(ts_ms, decided_ms):
             numbers = self.chunks[0].numbers
-            if numbers[0, TS] >= ts_ms and numbers[0, DECIDED] >= decided_ms:
-                break
             young = np.flatnonzero((numbers[:, TS] >= ts_ms) & (numbers[:, DECIDED] >= decided_ms))
             count = min(int(young[0]) if len(young) else len(numbers), limit)
             table = self._remove(0)

@@ -20,18 +20,26 @@ _UNREADABLE = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT
 
 
 class KafkaReader:
-    """Outside any group, so leaving it unread is the way to pause it. See `worker.ports.Reader`."""
+    """Outside any group, so it may be left unread for any time. See `worker.ports.Reader`."""
 
     def __init__(self, kafka: Kafka, role: Role) -> None:
         self.positions: Ints = np.zeros(0, np.int64)
         self._kafka, self._topic = kafka, kafka.topic(role)
         self._consumer = clients.consumer(kafka, {"enable.partition.eof": True})
         self._nothing = unkeyed(self._topic, [])
+        self._partitions: list[int] = []
+        self._paused: set[int] = set()
 
     def seek(self, starts: Mapping[int, int]) -> None:
         self.positions = np.zeros(max(starts, default=-1) + 1, np.int64)
         self.positions[list(starts)] = list(starts.values())
-        self._consumer.assign([TopicPartition(self._topic, *start) for start in starts.items()])
+        self._partitions, self._paused = list(starts), set()
+        self._assign()
+
+    def pause(self, partitions: set[int]) -> None:
+        if partitions != self._paused:
+            self._paused = partitions
+            self._assign()
 
     def read(self, limit: int, wait_s: float) -> Records:
         # `consume` with a timeout would wait for a full batch.
@@ -58,6 +66,13 @@ class KafkaReader:
 
     def close(self) -> None:
         self._consumer.close()
+
+    def _assign(self) -> None:
+        """This drops what was fetched but not read, so reading goes on from `positions` exactly."""
+        wanted = [partition for partition in self._partitions if partition not in self._paused]
+        self._consumer.assign(
+            [TopicPartition(self._topic, each, int(self.positions[each])) for each in wanted]
+        )
 
     def _handle(self, event: Any) -> None:
         code, partition = event.error().code(), event.partition()

@@ -86,6 +86,15 @@ class Join(Struct, frozen=True):
     max_decision_delay_s: Annotated[float, Meta(gt=0)] = 10.0
     max_memory_mb: Positive = 1024.0
 
+    @property
+    def window_ms(self) -> int:
+        return round(self.window_s * 1000)
+
+    @property
+    def open_ms(self) -> int:
+        """How long a window stays open: its length, and then the grace."""
+        return self.window_ms + round(self.grace_s * 1000)
+
 
 class Worker(Struct, frozen=True):
     host: str = "127.0.0.1"

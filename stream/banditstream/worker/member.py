@@ -184,7 +184,7 @@ class Member:
         follower.poll_model()
         self._model_read_s = now_ms / 1000
         engine.decider.policy = self._policy()
-        # 2. Join clicks. While memory is full they are always read, or nothing could ever close.
+        # 2. Join clicks. Too many may wait already, but while memory is full only clicks can close windows.
         ahead = engine.crowded and not engine.full
         records = unkeyed(self._settings.kafka.topic("clicks"), []) if ahead else clicks.read(_CLICK_LIMIT, 0)
         engine.join_clicks(records, now_ms)
@@ -194,6 +194,9 @@ class Member:
         # 3. Close the windows that the broker's answers prove complete, and learn from them.
         self._watch.look(engine, self._claims, now_ms)
         outcomes = engine.close(_CLOSE_LIMIT)
+        clicks.pause(
+            {p for p, join in engine.joins.items() if not join.awaits_clicks} if engine.crowded else set()
+        )
         # 4. Commit.
         offsets = {p: claim.offsets(engine.joins[p].windows.head) for p, claim in self._claims.items()}
         state, moved = engine.checkpoint(offsets, now_ms)

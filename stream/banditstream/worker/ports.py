@@ -34,6 +34,9 @@ class Reader(Protocol):
     def seek(self, starts: Mapping[int, int]) -> None:
         """From now on read exactly these partitions, from these offsets."""
 
+    def pause(self, partitions: set[int]) -> None:
+        """Read all but these, until the next `pause` or `seek`. Each keeps its position."""
+
     def read(self, limit: int, wait_s: float) -> Records:
         """Raises `Interrupted` when a position is no longer in the log."""
 

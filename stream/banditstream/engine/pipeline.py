@@ -30,6 +30,7 @@ from banditstream.settings import Settings
 
 MAX_HELD_CLICKS = 200_000
 PIECE = 1000  # events handled at a time: few enough that their objects stay in the processor's cache
+_SERVED_SCORES = 2_000_000  # arms × events
 
 
 class Offsets(NamedTuple):
@@ -274,6 +275,11 @@ class Engine:
     def bookmark(self, partition: int, decisions_from: int) -> Bookmark:
         share, head = self.sharing.owned[partition], self.joins[partition].windows.head
         return Bookmark(share.serial, share.model_from, head, int(self.tails[partition]), decisions_from)
+
+    @property
+    def served_limit(self) -> int:
+        """The most impressions to decide together under a served policy, which holds all their scores."""
+        return max(1, _SERVED_SCORES // (len(self.pool.lineup.ids) + 1))
 
     @property
     def open_windows(self) -> int:

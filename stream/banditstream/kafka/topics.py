@@ -39,7 +39,7 @@ class Topic(NamedTuple):
 
 def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
     """The topic settings that `create_topics` gives to `role`, replication aside."""
-    stream = {"cleanup.policy": "delete", "retention.ms": 7 * _DAY_MS + 2 * _window_ms(settings)}
+    stream = {"cleanup.policy": "delete", "retention.ms": 7 * _DAY_MS + 2 * settings.join.open_ms}
     # Retention by size would drop open windows just when traffic is heaviest.
     output = {**stream, "retention.bytes": -1, "max.message.bytes": _LARGE_RECORD}
     # Only closed segments are compacted, and a restore reads all the rest.
@@ -170,18 +170,15 @@ def partitions_of(consumer: Consumer, kafka: Kafka, role: Role) -> list[TopicPar
     return [TopicPartition(name, number) for number in sorted(topic.partitions)]
 
 
-def _window_ms(settings: Settings) -> int:
-    return round(1000 * (settings.join.window_s + settings.join.grace_s))
-
-
 def _harmful_settings(settings: Settings, topic: Topic, wanted: dict[str, str]) -> Iterator[tuple[str, str]]:
     policy = topic.config["cleanup.policy"]
     if wanted["cleanup.policy"] == "compact" and policy != "compact":
         yield "cleanup.policy", "retention will delete live state"
     if topic.role in PARTITIONED and "compact" in policy:
         yield "cleanup.policy", "compaction may remove records that are still needed"
-    if topic.role in ("decisions", "clicks") and 0 <= int(topic.config["retention.ms"]) < 2 * _window_ms(
-        settings
+    if (
+        topic.role in ("decisions", "clicks")
+        and 0 <= int(topic.config["retention.ms"]) < 2 * settings.join.open_ms
     ):
         yield "retention.ms", "open windows may be gone before a worker restores them"
     if int(topic.config["max.message.bytes"]) < int(wanted.get("max.message.bytes", 0)):

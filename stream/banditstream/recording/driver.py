@@ -13,7 +13,7 @@ from banditstream.engine.events import MAX_AHEAD_MS, Arm, Batch
 from banditstream.engine.pipeline import PIECE, Engine, Offsets
 from banditstream.engine.records import Outgoing, Rejected, dead_letters, unkeyed
 from banditstream.engine.stored import Bookmark
-from banditstream.recording.folder import Recording, wait_ms
+from banditstream.recording.folder import Recording
 from banditstream.recording.lines import KEY, LINE, NO_LINES, UNDATED, UNUSABLE, Lines, keys_of
 from banditstream.recording.shown import RecordedDecisions
 from banditstream.recording.timeline import NEVER, Cursor
@@ -21,7 +21,6 @@ from banditstream.settings.sections import Role, Settings
 
 _FEWEST, _MOST = 16, 8192  # impressions in a batch
 _STALENESS = 10  # a batch may miss one outcome for each so many that its model has learned from
-_SERVED_SCORES = 2_000_000
 _POOL_WAIT_MS = 600_000
 _CHECKPOINT_IMPRESSIONS, _CHECKPOINT_POOL_CHANGES = 100_000, 64
 
@@ -45,7 +44,7 @@ class Driver:
         self._recorded = None
         if recording.decisions.size:
             self._recorded = RecordedDecisions(recording.decisions, self.engine.pool.arms)
-        self._present_ms, self._wait_ms = recording.present_ms, wait_ms(settings.join)
+        self._present_ms, self._wait_ms = recording.present_ms, settings.join.open_ms
         self._tick_ms = round(settings.worker.checkpoint_s * 1000)
         self._clicks_next = 0
         self._checkpointed = 0, 0
@@ -133,7 +132,7 @@ class Driver:
         unchanged = impressions.count_before(max(oldest_ms + self._wait_ms, now_ms + self._tick_ms) + 1)
         size = min(max(unchanged, engine.sharing.learned // _STALENESS, _FEWEST), _MOST)
         if engine.decider.policy:
-            size = min(size, _SERVED_SCORES // (len(engine.pool.lineup.ids) + 1))
+            size = min(size, engine.served_limit)
         change_ms = min(self._next_arms_ms(), engine.pool.next_expiry_ms)
         size = max(1, min(size, impressions.count_before(change_ms)))
         return self._before_an_id_returns(impressions.peek(size))

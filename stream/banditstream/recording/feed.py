@@ -48,7 +48,7 @@ class Feed:
         self.sent = {"arms": 0, "impressions": 0, "clicks": 0}
         self._recording, self._sender, self._speed, self._keep_times = recording, sender, speed, keep_times
         self._arms, self._impressions, self._clicks = map(Cursor, recording[:3])
-        self._window_ms = round(join.window_s * 1000)
+        self._window_ms = join.window_ms
         self._last_ms = recording.present_ms + MAX_AHEAD_MS
         self._expiries: dict[str, int] = {}
 

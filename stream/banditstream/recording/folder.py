@@ -74,7 +74,7 @@ def open_recording(
             return Timeline(dated, stack.enter_context(tempfile.TemporaryFile()))
 
         impressions = in_order(dating.date_impressions(blocks("impressions"), _LAST_MS))
-        times = dating.ImpressionTimes(impressions, wait_ms(join))
+        times = dating.ImpressionTimes(impressions, join.open_ms)
         # The wall clock must not reach a replay's output, so the recording itself says what time it is.
         present_ms = manifest.recorded or min((impressions.middle_ms() or _LAST_MS) + _REACH_MS, _LAST_MS)
         yield Recording(
@@ -96,11 +96,6 @@ def usual_context_length(folder: Path) -> int | None:
             with suppress(*UNREADABLE):
                 lengths[len(msgspec.json.decode(value, type=_Listed).context)] += 1
     return max(lengths, key=lengths.__getitem__, default=None)
-
-
-def wait_ms(join: Join) -> int:
-    """How long a window stays open."""
-    return round(join.window_s * 1000) + round(join.grace_s * 1000)
 
 
 def file_of(folder: Path, role: str) -> Path | None:

@@ -22,7 +22,6 @@ from banditstream.worker.watch import INPUTS, Watch, checked_counts
 _BATCH_PIECES, _BATCH_S = 25, 0.1  # the most that one transaction of decisions takes on
 _CLOSE_LIMIT = 100_000
 _CLICK_LIMIT = 50_000
-_SERVED_SCORES = 2_000_000  # arms × events in a piece: a served policy holds all those scores at once
 _SOLVING_SHARE = 0.2
 _FROZEN_S = 600.0  # well under the hour for which the model topic keeps its tombstones
 
@@ -148,7 +147,7 @@ class Member:
         if engine.full:
             self._clock.sleep(wait_s)
             return
-        limit = min(PIECE, _SERVED_SCORES // (len(engine.pool.lineup.ids) + 1) + 1)
+        limit = min(PIECE, engine.served_limit)
         touched: set[int] = set()
 
         def pieces(records: Records) -> Iterator[Outgoing]:

@@ -33,7 +33,8 @@ def command(
     """Save the topics as files, for `replay` and `evaluate`.
 
     TIME is ISO 8601 (UTC unless it has a zone) or epoch milliseconds. A range keeps the pool as it was
-    then, and the clicks, decisions and outcomes of its impressions.
+    then, and the clicks, decisions and outcomes of its impressions. It goes by each event's `ts`, so the
+    topics are still read whole.
     """
     if since and until and since >= until:
         raise click.UsageError("--since must be before --until")

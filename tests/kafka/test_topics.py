@@ -1,3 +1,8 @@
+import signal
+import socket
+import subprocess
+import sys
+
 import orjson
 import pytest
 from confluent_kafka.admin import NewTopic
@@ -63,3 +68,22 @@ def test_deleting_one_deployment_spares_another(deployment, bare):
 def test_two_roles_cannot_share_a_topic():
     with pytest.raises(SettingsError, match="same name"):
         topics.create_topics(parse_settings({"kafka": {"topics": {"clicks": "impressions"}}}))
+
+
+def test_ctrl_c_does_not_wait_for_a_broker_that_is_gone(tmp_path):
+    program = "from banditstream import cli, kafka; import banditstream.kafka.topics; "
+    program += "kafka.topics._ANSWER_S = 3000; cli.main()"
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(120)
+        config = Deployment(f"127.0.0.1:{listener.getsockname()[1]}", tmp_path).config
+        command = [sys.executable, "-c", program, "topics", "create", "--config", config]
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        for _ in range(4):  # the first attempt to connect can come before the command starts to wait
+            listener.accept()[0].close()
+    with process:
+        try:
+            process.send_signal(signal.SIGINT)
+            log = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 1 and "Aborted!" in log and "Traceback" not in log

@@ -22,7 +22,7 @@ DEFAULT_PARTITIONS = 12
 ROLES: tuple[Role, ...] = get_args(Role)
 PARTITIONED: tuple[Role, ...] = ("impressions", "clicks", "decisions", "outcomes")
 
-_TIMEOUT_S = 30.0
+_ANSWER_S, _TIMEOUT_S = 10.0, 30.0
 _DAY_MS = 86_400_000
 _LARGE_RECORD = 16 << 20
 
@@ -159,7 +159,7 @@ def partitions_of(consumer: Consumer, kafka: Kafka, role: Role) -> list[TopicPar
     """All partitions of one topic. Raises `ClusterError` if it is missing or the cluster does not answer."""
     name = kafka.topic(role)
     try:
-        topic = consumer.list_topics(name, timeout=10).topics[name]
+        topic = consumer.list_topics(name, timeout=_ANSWER_S).topics[name]
     except KafkaException as error:
         consumer.poll(0)
         raise ClusterError(clients.unreachable(kafka, error)) from None
@@ -189,7 +189,9 @@ def _harmful_settings(settings: Settings, topic: Topic, wanted: dict[str, str]) 
 def _admin(kafka: Kafka, purpose: str) -> Iterator[tuple[AdminClient, ClusterMetadata]]:
     admin = clients.admin(kafka)
     try:
-        cluster = admin.list_topics(timeout=10)
+        # Ctrl-C ends the wait for a future, but not `list_topics`, so a future finds out who answers.
+        admin.describe_cluster(request_timeout=_ANSWER_S).result()
+        cluster = admin.list_topics(timeout=_ANSWER_S)
     except KafkaException as error:
         admin.poll(0)  # logs librdkafka's reason, such as a refused password
         raise ClusterError(clients.unreachable(kafka, error)) from None

@@ -104,6 +104,18 @@ def test_a_malformed_line_is_reported_with_file_number_and_cause(tmp_path, line,
         rows(open_log(write(tmp_path, text)))
 
 
+@pytest.mark.parametrize("text", [R6A, R6B * 2, R6A * 30_000], ids=["R6A", "R6B", "long"])
+@pytest.mark.parametrize("last", ["", "\n"])
+def test_bare_cr_line_ends_are_named(tmp_path, text, last):
+    with pytest.raises(InputError, match="lines end in a bare CR"):
+        rows(open_log(write(tmp_path, text.replace("\n", "\r") + last)))
+
+
+def test_crlf_is_not_blamed_for_another_fault(tmp_path):
+    with pytest.raises(InputError, match="line 4: the line has no pool"):
+        rows(open_log(write(tmp_path, f"{R6A}1 100001 0 {USER}\n".replace("\n", "\r\n"))))
+
+
 def test_unusable_files_are_refused(tmp_path):
     with pytest.raises(InputError, match="mix R6A and R6B"):
         open_log([write(tmp_path, R6A), write(tmp_path, R6B, "b")])

@@ -106,5 +106,7 @@ def _is_r6b(path: Path) -> bool | None:
     if path.is_dir():
         raise InputError(f"{path} is a folder; name the R6 files in it, in order, as in {path}/*.gz")
     with open_bytes(path) as file:
-        head = file.read(65_536).strip()
-    return b":" not in head.partition(b"\n")[0] if head else None
+        line = file.read(65_536).lstrip().partition(b"\n")[0].rstrip()
+    if b"\r" in line:
+        raise InputError(f"{path}: its lines end in a bare CR; save it with LF or CRLF line ends")
+    return b":" not in line if line else None

@@ -57,6 +57,13 @@ def test_a_pool_is_the_policy_restricted_to_the_arms_it_knows():
     assert not policy.pool_probabilities(CONTEXTS, ["new", "newer"], np.zeros((2, 0))).any()
 
 
+def test_a_single_context_counts_as_one_row():
+    policy = random_policy()
+    assert np.array_equal(policy.probabilities([1, 2]), policy.probabilities([[1, 2]]))
+    with pytest.raises(InputError, match=r"\(rows, 2\), not \(4,\)"):
+        policy.probabilities([1, 2, 3, 4])
+
+
 def test_a_sharp_policy_still_ranks_the_arms_it_dislikes():
     policy = random_policy(arms="abcdef")
     sharp = replace(policy, own=policy.own * 1e5).pool_probabilities(CONTEXTS[:20], policy.arms)

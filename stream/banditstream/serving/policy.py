@@ -87,7 +87,7 @@ class Policy:
         return content.hexdigest()[:12]
 
     def probabilities(self, contexts: ArrayLike) -> Floats:
-        """(rows, arms), in the order of `arms`. Raises InputError for unusable contexts."""
+        """(rows, arms), in the order of `arms`. A single context is one row. Raises `InputError`."""
         return _softmax(self._scores(contexts, self._vectors))
 
     def pool_probabilities(
@@ -156,6 +156,8 @@ def _table(values: ArrayLike, width: int, name: str) -> Floats:
         table = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be rows of {width} numbers: {error}") from None
+    if table.shape == (width,):
+        table = table[None]
     if table.ndim != 2 or table.shape[1] != width:
         raise InputError(f"{name} must have the shape (rows, {width}), not {table.shape}")
     if not np.isfinite(table).all():

@@ -4,7 +4,6 @@
 this order: `join_clicks`, `close`, `checkpoint`. Only those change what has been learned.
 """
 
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from banditstream.engine.pool import Pool
 from banditstream.engine.records import Outgoing, Records, Rejected, dead_letters
 from banditstream.engine.sharing import Share, Sharing
 from banditstream.engine.stored import Bookmark, Checkpoint, Shape
-from banditstream.features.encoders import encoders, model_spec
+from banditstream.features.encoders import checksum, encoders, model_spec
 from banditstream.model import Learner, LinUCB
 from banditstream.settings import Settings
 
@@ -56,9 +55,7 @@ class Engine:
         context, arm = encoders(settings)
         spec = model_spec(settings)
         self.settings, self.partitions = settings, partitions
-        self.shape = Shape(
-            context.dim, arm.dim, zlib.crc32(f"{context.fingerprint} {arm.fingerprint}".encode())
-        )
+        self.shape = Shape(context.dim, arm.dim, checksum(context, arm))
         self.counts: Counter[str] = Counter()
         self.joins: dict[int, Join] = {}
         self.tails: Ints = np.zeros(partitions, np.int64)

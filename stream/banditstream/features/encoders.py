@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from pathlib import Path
@@ -171,6 +172,11 @@ def encoders(settings: Settings) -> tuple[Encoder, Encoder]:
 def meaning(encoder: Encoder | None) -> str:
     """What a trained policy remembers of its encoder: nothing, if the vectors came as they were."""
     return "" if encoder is None or encoder.plain else encoder.fingerprint
+
+
+def checksum(context: Encoder, arm: Encoder) -> int:
+    """What a LinUCB model remembers of its encoders, in the model topic and in model files."""
+    return zlib.crc32(f"{context.fingerprint} {arm.fingerprint}".encode())
 
 
 def model_spec(settings: Settings) -> ModelSpec:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from banditstream.engine.pipeline import Engine
 from banditstream.errors import ClusterError
 from banditstream.kafka.link import KafkaLink
 from banditstream.model.statistics import COUNT, OPEN, REWARD, add_rows, columns
-from banditstream.model.storage import write_model
 from banditstream.settings import Settings
 from banditstream.settings.sections import Kafka
 from banditstream.worker.following import Follower
@@ -58,15 +56,6 @@ def read_engine(settings: Settings) -> Engine:
     """Raises `SettingsError` if the stored model does not fit the settings, or `ClusterError`."""
     with connected(settings.kafka) as link:
         return follow(settings, link).engine
-
-
-def export(engine: Engine, path: Path) -> None:
-    """Write a file for `LinUCB.load`. It also names the feature definitions, which an import checks."""
-    model = engine.model()
-    totals = model.totals()
-    now_s = engine.ledger.clock_ms / 1000 or None
-    extras = {"ids": totals.arms, "draws": 0, "now_s": now_s, "features": engine.shape.features}
-    write_model(path, model.spec, totals, extras)
 
 
 def describe(engine: Engine) -> dict[str, Any]:

@@ -13,12 +13,14 @@ from banditstream.engine.pipeline import Engine
 from banditstream.engine.records import Outgoing
 from banditstream.engine.stored import CellRecord, Shape
 from banditstream.errors import ClusterError, InputError
+from banditstream.features.encoders import encoders
 from banditstream.kafka.transactions import Transactions
 from banditstream.model import ModelSpec, Totals, statistics
 from banditstream.model.archive import Archive
 from banditstream.model.storage import read_model
 from banditstream.offline.logs import Log
 from banditstream.operations.live import connected, follow
+from banditstream.serving.model_file import check_features
 from banditstream.settings import Settings
 
 _KEEP_MS = 86_400_000  # an imported arm has this long to be published before it is folded away
@@ -38,11 +40,8 @@ class WarmStart:
     def from_model(self, path: Path) -> Totals:
         spec, totals, header = read_model(path)
         self._check_dimensions(str(path), spec.context_dim, spec.arm_dim)
-        if header.get("features", self._shape.features) != self._shape.features:
-            raise InputError(
-                f"{path} was learned with other [features] settings, so its columns mean something else: "
-                "import a recording's outcomes instead, which are encoded afresh"
-            )
+        fix = "import a recording's outcomes instead, which are encoded afresh"
+        check_features(path, header, *encoders(self._settings), fix)
         Archive(spec, totals.archive)  # refuses one that would stop every worker
         as_of_ms = self._now_ms if header["now_s"] is None else round(header["now_s"] * 1000)
         (weight,) = self._weights(np.array([as_of_ms]))

@@ -11,11 +11,13 @@ from scipy.special import softmax
 
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
-from banditstream.features.encoders import Named, meaning
+from banditstream.features.encoders import Encoder, Ignored, Named, Vectors, meaning
 from banditstream.model import LinUCB
+from banditstream.model.storage import read_model
 from banditstream.offline.logs import Batch, Log
 from banditstream.offline.logs.encoding import stated_encoders
 from banditstream.serving import Origin, Policy, is_policy_file, load_policy
+from banditstream.serving.model_file import check_features
 
 
 class Target(ABC):
@@ -169,23 +171,33 @@ class Trained(_Scoring):
 
 
 def load_target(path: Path, log: Log) -> Target:
-    """A file from `train` or from `model export`."""
-    return Trained(load_policy(path), log) if is_policy_file(path) else Greedy(LinUCB.load(path), log)
+    """A file from `train`, or a model file. Raises `InputError` if it was learned on other features."""
+    if is_policy_file(path):
+        return Trained(load_policy(path), log)
+    target = Greedy(LinUCB.load(path), log)
+    spec, _, header = read_model(path)
+    context, arm = _encoders_of(log)
+    arm = (arm or Vectors(spec.arm_dim)) if spec.arm_dim else Ignored()
+    fix = "give --config the settings that it was learned with"
+    check_features(path, header, context or Vectors(spec.context_dim), arm, fix)
+    return target
 
 
 def origin_of(log: Log) -> Origin:
     """What a policy trained on `log` must remember in order to be used on the right inputs."""
-    schemas = (log.schema, log.arm_schema)
-    context, arm = (
-        meaning(Named(schema) if schema else stated)
-        for schema, stated in zip(schemas, stated_encoders(log.options.settings), strict=True)
-    )
+    context, arm = map(meaning, _encoders_of(log))
     head = next(iter(log)).take(slice(256))
     content = b"".join(
         column.tobytes() for column in (np.sort(head.contexts), head.rewards, head.propensities)
     )
     digest = hashlib.sha256(content + "\n".join(head.arm_ids[arm] for arm in head.arms).encode())
     return Origin(tuple(log.feature_names), context, arm if log.arm_dim else "", digest.hexdigest()[:16])
+
+
+def _encoders_of(log: Log) -> tuple[Encoder | None, Encoder | None]:
+    """Of contexts and of arm features: proposed or stated. None where vectors came as they were."""
+    context, arm = stated_encoders(log.options.settings)
+    return Named(log.schema) if log.schema else context, Named(log.arm_schema) if log.arm_schema else arm
 
 
 def _live_ids(batch: Batch) -> list[str]:

@@ -1,9 +1,11 @@
 import base64
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from banditstream.engine.decisions import Decision
 from tests.engine.rig import T0, Rig, impression
 
 BAD = {
@@ -106,3 +108,37 @@ def test_any_impression_gets_a_decision_or_a_dead_letter(changes):
     rig = Rig()
     rig.decide(impression("e") | changes)
     assert len(rig.rewards()) == len(rig.out["decisions"]) == 1 - len(rig.out["dead_letters"])
+
+
+def nested(levels):
+    return {"in": nested(levels - 1)} if levels else "[{" * 40
+
+
+def named_rig():
+    features = {"context": {"member": "boolean"}, "arm": {"price": "number"}}
+    return Rig(arms=[], model={}, features=features)
+
+
+@pytest.mark.parametrize("extra", [{"geo": {"at": [1.5, 2]}}, [{"sku": 7}], [[1], [2]], nested(31)])
+def test_nested_fields_that_the_schema_does_not_name_are_ignored(extra):
+    rig = named_rig()
+    rig.arms(*({"id": arm, "features": {"price": 3, "extra": extra}} for arm in "ab"))
+    rig.arms({"id": "b", "retired": True, "features": {"extra": extra}})
+    contexts = [{"member": True}, {"member": True, "extra": extra}]
+    decisions = rig.decide(*(impression(at, context=context) for at, context in enumerate(contexts)))
+    assert [(each["context"], each["pool_size"]) for each in decisions] == [(each, 1) for each in contexts]
+    restored = rig.engine.codec.table(msgspec.convert(decisions, list[Decision]))
+    assert restored.contexts.tolist() == [[1, 1], [1, 1]]
+    assert len(rig.rewards()) == 2 and rig.out["dead_letters"] == []
+
+
+def test_nesting_has_a_limit_and_is_refused_in_a_named_field():
+    rig = named_rig()
+    rig.arms({"id": "a"}, {"id": "b", "features": nested(33)})
+    assert rig.decide(impression(1, context=nested(33)), impression(2, context={"member": [{}]})) == []
+    rig.tick()
+    assert sorted(letter["cause"] for letter in rig.out["dead_letters"]) == [
+        "context is nested too deeply: the limit is 32 levels",
+        "context.member must be true or false",
+        "features is nested too deeply: the limit is 32 levels",
+    ]

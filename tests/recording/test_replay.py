@@ -205,3 +205,11 @@ def test_newer_formats_are_refused_and_earlier_results_survive(tmp_path):
     (folder / "manifest.json").write_text('{"version": 2, "lines": 5}')
     with pytest.raises(InputError, match="version 2 recording"):
         run(folder)
+
+
+def test_a_nested_context_does_not_mislead_the_report(tmp_path):
+    decoy = {"cart": [{"id": "x", "ts": 1, "rewards": [9], "excluded": "stale", "seq": {"v": [2]}}]}
+    folder = write(tmp_path / "in", impressions=[visit("e", 0, context=decoy)], clicks=[click("e", 1)])
+    result = run(folder, features={"context": {"member": "boolean"}})
+    assert (result.rewards, result.outcomes[0]["context"]) == ({"e": [1]}, decoy)
+    assert sum(bucket["impressions"] for bucket in result.report["buckets"].values()) == 1

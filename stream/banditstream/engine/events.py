@@ -15,13 +15,15 @@ from banditstream.errors import InputError
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_SLOTS = 100
+MAX_DEPTH = 32  # of a context, which decisions repeat and every reader must decode, and of arm features
 MAX_AHEAD_MS = 86_400_000
 _EARLIEST_MS, _LATEST_MS = 10**11, 10**14  # the years 1973 and 5138
 
 Id = int | Annotated[str, Meta(min_length=1, max_length=256)]
 Time = int | float | str
 _Scalar = float | int | str | bool | None
-Features = list[float] | dict[str, _Scalar | list[_Scalar] | dict[str, _Scalar]]
+_Shallow = list[float] | dict[str, _Scalar | list[_Scalar] | dict[str, _Scalar]]
+Features = list[float] | dict[str, Any]
 
 
 class Shown(Struct, gc=False):
@@ -61,8 +63,21 @@ class Arm(Struct, gc=False):
     expires: Time | None = None
 
 
+class _ShallowImpression(Impression, gc=False):
+    context: _Shallow | None = None
+
+
+class _ShallowArm(Arm, gc=False):
+    features: _Shallow | None = None
+
+
 Event = TypeVar("Event", Impression, Click, Arm)
 _DECODERS: dict[type, Any] = {kind: msgspec.json.Decoder(kind).decode for kind in (Impression, Click, Arm)}
+# Most events fit these, whose types bound the nesting at no cost. The others are decoded one by one.
+_QUICK_DECODERS: dict[type, Any] = _DECODERS | {
+    Impression: msgspec.json.Decoder(_ShallowImpression).decode,
+    Arm: msgspec.json.Decoder(_ShallowArm).decode,
+}
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NOT_FINITE = re.compile(rb'"(\w{1,64})"\s*:[^":]{0,65536}?\b(NaN|Infinity)\b')
 
@@ -108,7 +123,18 @@ def decode(kind: type[Event], value: bytes | None) -> Event:
         if found := _NOT_FINITE.search(value):
             raise InputError(f"{found[1].decode()} holds {found[2].decode()}, which is not finite") from None
         raise InputError(f"the value is not JSON: {error}") from None
+    if value.count(b"{") + value.count(b"[") > MAX_DEPTH:
+        for name in ("context", "features"):
+            if _too_deep(getattr(event, name, None)):
+                raise InputError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels")
     return event
+
+
+def _too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(_too_deep(item, levels - 1) for item in items)
 
 
 class Batch(Generic[Event]):
@@ -145,7 +171,7 @@ class Batch(Generic[Event]):
         values: Sequence[Any] = self.records.values
         try:
             if max(map(len, values), default=0) <= MAX_EVENT_BYTES:
-                return list(map(_DECODERS[kind], values))
+                return list(map(_QUICK_DECODERS[kind], values))
         except (TypeError, *_UNREADABLE):
             pass  # go through them one by one, to name each cause
         events, rows = [], []

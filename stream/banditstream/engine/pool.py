@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,25 @@ _NEVER = 2**62
 def pool_version(ids: Iterable[str]) -> int:
     """A 48-bit number that depends only on the set of ids."""
     return int.from_bytes(hashlib.blake2b("\0".join(sorted(ids)).encode(), digest_size=6).digest())
+
+
+class Listing(NamedTuple):
+    features: Floats
+    expires_ms: int | None
+
+
+def listing_of(arm: Arm, encoder: Encoder) -> Listing | None:
+    """What a record puts in the pool, or None for a retirement. Raises `InputError` if it is unusable."""
+    if arm.retired:
+        return None
+    try:
+        expires_ms = None if arm.expires is None else parse_time(arm.expires)
+    except InputError as error:
+        raise InputError(f"expires {error}") from None
+    features, causes = encoder.encode([arm.features])
+    if causes:
+        raise InputError(causes[0])
+    return Listing(features[0], expires_ms)
 
 
 class Arms:
@@ -140,17 +160,12 @@ class Pool:
         self.changes += 1
 
     def _apply(self, arm: Arm, offset: int) -> None:
-        if arm.retired:
+        listing = listing_of(arm, self._encoder)
+        if listing is None:
             self._expiries.pop(str(arm.id), None)
             return
-        try:
-            expires = _NEVER if arm.expires is None else parse_time(arm.expires)
-        except InputError as error:
-            raise InputError(f"expires {error}") from None
-        features, causes = self._encoder.encode([arm.features])
-        if causes:
-            raise InputError(causes[0])
-        self.arms.describe(self.arms.number(str(arm.id)), features[0], offset)
+        expires = listing.expires_ms or _NEVER
+        self.arms.describe(self.arms.number(str(arm.id)), listing.features, offset)
         self._expiries[str(arm.id)] = expires
         self.next_expiry_ms = min(self.next_expiry_ms, expires)
 

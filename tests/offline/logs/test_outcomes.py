@@ -8,6 +8,7 @@ from banditstream.engine.pool import pool_version
 from banditstream.errors import InputError
 from banditstream.offline.logs import LogOptions, open_log
 from banditstream.settings import parse_settings
+from tests.engine.rig import Rig
 
 T0 = 1_700_000_000_000
 
@@ -135,3 +136,55 @@ def test_windows_line_ends_and_blank_lines_read_the_same(tmp_path):
     (tmp_path / "log").write_bytes(f"\ufeff{line}\r\n\r\n{line}\r\n".encode())
     [batch] = open_log(tmp_path / "log")
     assert (batch.lines.tolist(), batch.rewards.tolist()) == ([1, 3], [1, 1])
+
+
+GOOD_ARMS = [
+    {"id": "a", "ts": T0, "features": [1], "retired": None},
+    {"id": "b", "ts": T0, "features": [2], "expires": T0 + 5},
+]
+
+
+@pytest.mark.parametrize("stated", [True, False])
+@pytest.mark.parametrize("place", [0, 2])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"id": "b", "features": [1, 2]},
+        {"id": "b", "features": ["1"]},
+        {"id": "b", "features": [1e13]},
+        {"id": "b"},
+        {"id": "b", "features": [3], "expires": 1_900_000_000},
+        {"id": "b", "retired": "true"},
+        {"id": "", "features": [3]},
+        {"id": "c", "features": [3], "padding": "x" * (5 << 20)},
+        {"cause": "the value is not a JSON object"},
+    ],
+)
+def test_an_arm_record_that_a_worker_refuses_is_skipped_and_counted(tmp_path, bad, place, stated):
+    arms = [*GOOD_ARMS[:place], bad | {"ts": T0 + 1}, *GOOD_ARMS[place:]]
+    rig = Rig(arms=[], model={"context_dim": 2, "arm_dim": 1})
+    rig.arms(*arms)
+    assert len(rig.engine.pool.rejected) == 1
+    write(tmp_path / "arms.jsonl", arms)
+    settings = rig.engine.settings if stated else None
+    log, batch = read(tmp_path, [outcome(ts=T0 + 2), outcome(ts=T0 + 9)], settings=settings)
+    assert (pools(batch), batch.arm_features.tolist()) == (["ab", "a"], [[1], [2]])
+    [note] = log.notes
+    assert f"arms.jsonl, line {place + 1}: " in note and note.endswith(": 1")
+
+
+def test_settings_that_fit_no_arm_are_refused(tmp_path):
+    write(tmp_path / "arms.jsonl", GOOD_ARMS)
+    with pytest.raises(InputError, match=r"line 1: features has 1 numbers, but model\.arm_dim is 3"):
+        read(tmp_path, [outcome()], settings=parse_settings({"model": {"context_dim": 2, "arm_dim": 3}}))
+
+
+def test_a_stray_arm_with_features_does_not_make_the_others_unusable(tmp_path):
+    write(tmp_path / "arms.jsonl", [{"id": "a", "features": [1]}, {"id": "b"}, {"id": "c"}])
+    log, batch = read(tmp_path, [outcome()])
+    assert (pools(batch), log.arm_dim, log.notes) == (["abc"], 0, [])
+
+
+def test_a_retirement_without_a_time_follows_the_lines_above_it(tmp_path):
+    write(tmp_path / "arms.jsonl", [*GOOD_ARMS, {"id": "b", "retired": True, "expires": "never"}])
+    assert pools(read(tmp_path, [outcome(ts=T0 + 1)])[1]) == ["a"]

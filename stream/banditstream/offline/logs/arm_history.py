@@ -1,80 +1,115 @@
 """A recording's arms.jsonl: which arms were in the pool when, and with which features."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-import numpy as np
-
-from banditstream.arrays import Ints
-from banditstream.engine.events import parse_time
+from banditstream.arrays import Floats
+from banditstream.engine.events import Arm, decode
+from banditstream.engine.pool import Listing, listing_of
 from banditstream.errors import InputError
-from banditstream.offline.logs.files import json_lines
-
-Time = int | float | str | None
-Features = list[float] | dict[str, Any] | None
-
-
-class _Arm(msgspec.Struct):
-    id: int | str
-    ts: Time = None
-    features: Features = None
-    retired: bool = False
-    expires: Time = None
+from banditstream.features.encoders import Encoder, Ignored, Vectors
+from banditstream.offline.logs.encoding import Schema, fitting_encoder
+from banditstream.offline.logs.times import ordering_ms
+from banditstream.recording.dating import date_arms
+from banditstream.recording.lines import UNUSABLE, read_lines
 
 
 class Change(NamedTuple):
     time_ms: int
     arm: str
-    live: bool
-    features: Features
+    features: Floats | None  # None where the arm leaves the pool
+
+
+class _Record(NamedTuple):
+    time_ms: int
+    path: Path
     line: int
+    arm: Arm
 
 
-def time_ms(value: Time, path: Path, line: int) -> int:
-    """0 when there is none. Times only put things in order here, so any whole number will do."""
-    if value is None or (isinstance(value, int) and abs(value) < 2**62):
-        return value or 0
-    try:
-        return parse_time(value)
-    except ValueError as error:
-        raise InputError(f"{path}, line {line}: the time {error}") from None
+class ArmHistory:
+    """`changes` are in time order. A record that a worker refuses leaves its arm as it was.
 
+    Without the settings' `encoder`, one is fitted to the records. Raises `InputError` if it fits no arm.
+    """
 
-def times_ms(values: list[Time], path: Path, lines: list[int]) -> Ints:
-    if set(map(type, values)) == {int} and (times := np.array(values)).dtype == np.int64:
-        return times
-    return np.array([time_ms(value, path, line) for value, line in zip(values, lines, strict=True)], np.int64)
+    def __init__(self, paths: Sequence[Path], encoder: Encoder | None) -> None:
+        self.schema: Schema | None = None
+        self._skipped: list[tuple[Path, int, str]] = []
+        records = [record for path in paths for record in self._read(path)]
+        if encoder is None:
+            encoder, self.schema = _usual_encoder([record.arm for record in records])
+        listed, refused = [], []
+        for record in sorted(records, key=lambda record: record.time_ms):
+            try:
+                listed.append((record, listing_of(record.arm, encoder)))
+            except InputError as error:
+                refused.append((record.path, record.line, str(error)))
+        has_arms = any(listing for _, listing in listed)
+        if refused and not has_arms:
+            raise InputError(f"no arm is usable: {_first(refused)}")
+        self._skipped += refused
+        self.arm_dim = encoder.dim if has_arms else 0
+        self.changes = _with_expiries(listed)
 
+    @property
+    def oddities(self) -> dict[str, int]:
+        if not self._skipped:
+            return {}
+        return {f"arm records skipped as unusable (such as {_first(self._skipped)})": len(self._skipped)}
 
-def read_changes(path: Path) -> list[Change]:
-    """In time order. An expiry is a change too, unless a later record of that arm came first."""
-    records = [
-        (time_ms(arm.ts, path, line), line, arm)
-        for lines, arms in json_lines(path, _Arm)
-        for line, arm in zip(lines, arms, strict=True)
-    ]
-    changes: list[Change] = []
-    replaced_at: dict[str, int] = {}
-    for time, line, record in sorted(records, reverse=True):
-        arm = str(record.id)
-        if record.expires is not None:
-            expiry = max(time, time_ms(record.expires, path, line))
-            if expiry < replaced_at.get(arm, expiry + 1):
-                changes.append(Change(expiry, arm, False, None, line))
-        changes.append(Change(time, arm, not record.retired, record.features, line))
-        replaced_at[arm] = time
-    changes.reverse()  # so that changes at one time keep the file's order
-    return sorted(changes, key=lambda change: change.time_ms)
+    def _read(self, path: Path) -> Iterator[_Record]:
+        for lines in date_arms(read_lines(path)):
+            for row, (time, _, line) in enumerate(lines.labels.tolist()):
+                try:
+                    arm = decode(Arm, lines.value(row))
+                    yield _Record(ordering_ms(arm.ts) if time == UNUSABLE else time, path, line, arm)
+                except InputError as error:
+                    self._skipped.append((path, line, str(error)))
 
 
 def pools_over_time(changes: list[Change]) -> Iterator[tuple[int, set[str]]]:
     """The pool after each change. It is the same set each time, changed in place."""
     live: set[str] = set()
     for change in changes:
-        if change.live:
+        if change.features is not None:
             live.add(change.arm)
         else:
             live.discard(change.arm)
         yield change.time_ms, live
+
+
+def _usual_encoder(arms: Sequence[Arm]) -> tuple[Encoder, Schema | None]:
+    """For the commonest form of features, so that a faulty record does not set the rule for the others."""
+    values = [arm.features for arm in arms if not arm.retired]
+    forms = Counter(len(value) if isinstance(value, list) else "object" for value in values if value)
+    for form, count in forms.most_common(1):
+        if isinstance(form, str):
+            encoder, schema = fitting_encoder([value for value in values if isinstance(value, dict)], "arm")
+            return encoder or Ignored(), schema
+        if count >= len(values) - forms.total():
+            return Vectors(form, "arm", "most arms have"), None
+    return Ignored(), None
+
+
+def _with_expiries(listed: Sequence[tuple[_Record, Listing | None]]) -> list[Change]:
+    """An expiry is a change too, unless a later record of that arm came first."""
+    changes: list[Change] = []
+    replaced_at: dict[str, int] = {}
+    for record, listing in reversed(listed):
+        arm = str(record.arm.id)
+        if listing and listing.expires_ms:
+            expiry = max(record.time_ms, listing.expires_ms)
+            if expiry < replaced_at.get(arm, expiry + 1):
+                changes.append(Change(expiry, arm, None))
+        changes.append(Change(record.time_ms, arm, listing.features if listing else None))
+        replaced_at[arm] = record.time_ms
+    changes.reverse()  # so that changes at one time keep the file's order
+    return sorted(changes, key=lambda change: change.time_ms)
+
+
+def _first(faults: Sequence[tuple[Path, int, str]]) -> str:
+    path, line, cause = min(faults)
+    return f"{path}, line {line}: {cause}"

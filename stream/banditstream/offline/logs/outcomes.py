@@ -12,14 +12,16 @@ import msgspec
 import numpy as np
 
 from banditstream.arrays import Floats, Ints
+from banditstream.engine.events import Features, Time
 from banditstream.engine.pool import pool_version
 from banditstream.errors import InputError
 from banditstream.files import plain_or_gzip
-from banditstream.offline.logs.arm_history import Features, Time, pools_over_time, read_changes, times_ms
+from banditstream.offline.logs.arm_history import ArmHistory, pools_over_time
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.encoding import fitting_encoder, stated_encoders
 from banditstream.offline.logs.files import json_lines
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
+from banditstream.offline.logs.times import times_ms
 
 _VERSION = 1
 _PARTLY_KNOWN = "rows whose pool is only partly known (put arms.jsonl beside the outcomes)"
@@ -42,39 +44,33 @@ class _Outcome(_Choice, gc=False, kw_only=True):
     rewards: tuple[float, ...]
     id: int | str | None = None
     user: int | str | None = None
-    ts: Time = None
+    ts: Time | None = None
     propensities: tuple[float | None, ...] | None = None
-    context: Features = None
+    context: Features | None = None
 
 
 class OutcomesLog(Log):
     def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
         super().__init__([_outcomes_file(path) for path in paths], options)
         arms_files = dict.fromkeys(plain_or_gzip(path.parent, "arms.jsonl") for path in self.paths)
-        changes = [(change, path) for path in arms_files if path for change in read_changes(path)]
-        changes.sort(key=lambda pair: pair[0].time_ms)
-        self._changes = [change for change, _ in changes]
-        added = [(change, path) for change, path in changes if change.live]
-
-        runs = (run for path in self.paths for _, run in json_lines(path, _Outcome) if run)
-        contexts = [outcome.context for outcome in next(runs, [])]
-        features = [change.features for change, _ in added]
         self._encoder, arm_encoder = stated_encoders(options.settings)
         if self._encoder is None:
+            runs = (run for path in self.paths for _, run in json_lines(path, _Outcome) if run)
+            contexts = [outcome.context for outcome in next(runs, [])]
             self._encoder, self.schema = fitting_encoder(contexts, "context")
-            arm_encoder, self.arm_schema = fitting_encoder(features, "arm")
         self.context_dim = self._encoder.dim if self._encoder else 1
-        self._update_features = np.zeros((len(added), 0))
-        if arm_encoder and added:
-            self.arm_dim = arm_encoder.dim
-            self._update_features, refused = arm_encoder.encode(features)
-            for row, cause in sorted(refused.items())[:1]:
-                raise InputError(f"{added[row][1]}, line {added[row][0].line}: {cause}")
-        self._update_times = [change.time_ms for change, _ in added]
-        self._update_arms = np.array([self._number(change.arm) for change, _ in added], np.int64)
+
+        history = ArmHistory([path for path in arms_files if path], arm_encoder)
+        self.arm_dim, self.arm_schema = history.arm_dim, history.schema
+        self._changes, self._arm_oddities = history.changes, history.oddities
+        added = [change for change in self._changes if change.features is not None]
+        self._update_features = np.array([change.features for change in added])
+        self._update_times = [change.time_ms for change in added]
+        self._update_arms = np.array([self._number(change.arm) for change in added], np.int64)
         self._described = len(self._arm_ids)
 
     def _batches(self) -> Iterator[Batch]:
+        self._oddities.update(self._arm_oddities)
         for path in self.paths:
             for lines, outcomes in json_lines(path, _Outcome):
                 for row in np.flatnonzero(np.array([each.v > _VERSION for each in outcomes]))[:1]:
@@ -190,7 +186,7 @@ class OutcomesLog(Log):
                 for choice in choices:
                     ours = choice.arms if choice.would_choose is None or choice.pool is None else ()
                     seen[choice.pool].update(ours, choice.would_choose or (), choice.candidates or ())
-        seen[None].update(change.arm for change in self._changes if change.live)
+        seen[None].update(change.arm for change in self._changes if change.features is not None)
         pools = {number: frozenset(map(str, arms)) for number, arms in seen.items()}
         for _, pool in pools_over_time(self._changes):
             if (number := pool_version(list(pool))) in pools:

@@ -17,7 +17,7 @@ MAX_EVENT_BYTES = 1 << 20
 MAX_SLOTS = 100
 MAX_DEPTH = 32  # of a context, which decisions repeat and every reader must decode, and of arm features
 MAX_AHEAD_MS = 86_400_000
-_EARLIEST_MS, _LATEST_MS = 10**11, 10**14  # the years 1973 and 5138
+EARLIEST_MS, _LATEST_MS = 10**11, 10**14  # the years 1973 and 5138
 
 Id = int | Annotated[str, Meta(min_length=1, max_length=256)]
 Time = int | float | str
@@ -92,7 +92,7 @@ def parse_time(value: Time) -> int:
             value = int(value) if value.isdecimal() else _iso_ms(value)
         except ValueError:
             raise InputError(f"{value!s:.40} is neither epoch milliseconds nor ISO 8601") from None
-    if value < _EARLIEST_MS:
+    if value < EARLIEST_MS:
         raise InputError(f"{value} is before 1973: it must be in milliseconds, not seconds")
     if not value < _LATEST_MS:
         raise InputError(f"{value!s:.40} is too large: it must be in milliseconds, not smaller units")
@@ -191,17 +191,18 @@ class Batch(Generic[Event]):
         except (TypeError, ValueError, OverflowError):
             self.ts[:] = 0
         causes = {}
-        for at in np.flatnonzero((self.ts < _EARLIEST_MS) | (self.ts > now_ms + MAX_AHEAD_MS)).tolist():
+        for at in np.flatnonzero((self.ts < EARLIEST_MS) | (self.ts > now_ms + MAX_AHEAD_MS)).tolist():
             time = self.records.timestamp(self.rows[at]) if times[at] is None else times[at]
             try:
-                self.ts[at] = _event_time(time, now_ms)
+                self.ts[at] = event_time(time, now_ms)
             except InputError as error:
                 causes[at] = f"ts {error}"
         if causes:
             self.reject(causes)
 
 
-def _event_time(time: Time | None, now_ms: int) -> int:
+def event_time(time: Time | None, now_ms: int) -> int:
+    """As `parse_time`, but it also refuses a time that is missing or in the future."""
     if time is None:
         raise InputError("is missing, and the record has no timestamp")
     ms = parse_time(time)

@@ -5,10 +5,12 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import structlog
 from msgspec.structs import replace
 
 from banditstream.arrays import Floats, Ints
 from banditstream.engine import stored
+from banditstream.engine.events import event_time
 from banditstream.engine.pipeline import Engine
 from banditstream.engine.records import Outgoing
 from banditstream.engine.stored import CellRecord, Shape
@@ -18,13 +20,16 @@ from banditstream.kafka.transactions import Transactions
 from banditstream.model import ModelSpec, Totals, statistics
 from banditstream.model.archive import Archive
 from banditstream.model.storage import read_model
-from banditstream.offline.logs import Log
+from banditstream.offline.logs import Batch, Log
 from banditstream.operations.live import connected, follow
 from banditstream.serving.model_file import check_features
 from banditstream.settings import Settings
 
 _KEEP_MS = 86_400_000  # an imported arm has this long to be published before it is folded away
 _NO_PARTITION = -1
+_TIMES_NEEDED = (
+    "With model.half_life_s, each row fades by its age; to count a table as new, --ignore its time column"
+)
 
 
 class WarmStart:
@@ -62,8 +67,10 @@ class WarmStart:
             index = np.array([places.setdefault(code, len(places)) for code in codes.tolist()])
             if len(places) > len(rows):
                 rows = np.pad(rows, ((0, 2 * len(places) - len(rows)), (0, 0)))
-            weights = np.ones(len(batch)) if batch.times is None else self._weights(batch.times)
+            weights = self._faded(batch)
             statistics.add_outcomes(rows, index[which], batch.contexts, batch.rewards, weights)
+        if self._spec.half_life_s and batch.times is None:
+            structlog.get_logger().warning("the log has no times, so all of it counts as new", log=log.name)
         codes, features = np.array(list(places)), batch.arm_features[:, :arm_dim]
         return Totals(
             list(batch.arm_ids), features, 0, rows[: len(codes)], codes & 0xFFFFFFFF, codes >> 32, np.zeros(0)
@@ -121,6 +128,19 @@ class WarmStart:
                     else ""
                 )
             )
+
+    def _faded(self, batch: Batch) -> Floats:
+        """Each row's weight. Raises `InputError` for a time that is needed and unusable."""
+        if not self._spec.half_life_s or (batch.times is None and not batch.time_fault):
+            return np.ones(len(batch))
+        if batch.times is None:
+            raise InputError(f"{batch.time_fault}. {_TIMES_NEEDED}")
+        for row in (int(batch.times.argmin()), int(batch.times.argmax())):
+            try:
+                event_time(batch.times.item(row), self._now_ms)
+            except InputError as error:
+                raise InputError(f"{batch.where(row)}: the time {error}. {_TIMES_NEEDED}") from None
+        return self._weights(batch.times)
 
     def _weights(self, times_ms: Ints) -> Floats:
         ages_s = np.maximum(self._now_ms - times_ms, 0) / 1000

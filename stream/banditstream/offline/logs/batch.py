@@ -71,6 +71,7 @@ class Batch:
     arm_features: Floats  # (len(arm_ids), arm_dim)
     source: str
     unit: str = "line"  # what `lines` counts
+    time_fault: str = ""  # the place and cause, if `times` is None because one of them is unusable
 
     def __len__(self) -> int:
         return len(self.arms)

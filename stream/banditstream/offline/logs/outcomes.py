@@ -98,6 +98,7 @@ class OutcomesLog(Log):
                 would_choose[row] = self._number(str(arm))
 
         times = times_ms([each.ts for each in outcomes], path, lines)
+        undated = np.flatnonzero(times == 0)
         pools, pool_of = self._pools(outcomes, times, of, arms)
         known = pools.sizes()[pool_of]
         sizes = np.maximum(
@@ -119,7 +120,8 @@ class OutcomesLog(Log):
             pool_sizes=sizes,
             lines=np.array(lines, np.int64)[of],
             users=user_hashes(users)[of],
-            times=times[of] if times.all() else None,
+            times=None if len(undated) else times[of],
+            time_fault=f"{path}, line {lines[undated[0]]}: ts is missing" if len(undated) else "",
             would_choose=would_choose,
             pools=pools,
             arm_ids=self._arm_ids[:],

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from banditstream import tables
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
 from banditstream.offline.logs.batch import Batch, Pools
@@ -15,6 +16,7 @@ from banditstream.offline.logs.encoding import stated_encoders
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 from banditstream.offline.logs.table_features import TableFeatures, other_columns
 from banditstream.offline.logs.table_file import LINE, TableFile
+from banditstream.offline.logs.table_times import TableTimes
 
 _USUAL_NAMES = {
     "arm": ("arm",),
@@ -49,6 +51,9 @@ class TableLog(Log):
                 )
         for name in options.ignored_columns:
             first.layout.require(name)
+        time = self._columns.get("time", "")
+        dated = time and tables.key(time) not in map(tables.key, options.ignored_columns)
+        self._clocks = {file: TableTimes(file, time) for file in self._files if dated}
         context_encoder, arm_encoder = stated_encoders(options.settings)
         columns = options.feature_columns or self._default_features(first)
         self._contexts = TableFeatures(first, columns, context_encoder, "context")
@@ -97,6 +102,7 @@ class TableLog(Log):
                 propensities = np.full(len(frame), np.nan)
                 if "propensity" in self._columns:
                     propensities = file.numbers(frame, self._columns["propensity"])
+                times, time_fault = self._times(file, frame)
                 yield Batch(
                     contexts=self._contexts.encode(file, frame),
                     arms=arms,
@@ -107,7 +113,8 @@ class TableLog(Log):
                     pool_sizes=pools.sizes()[pool_of],
                     lines=frame[LINE].to_numpy().astype(np.int64),
                     users=self._users(file, frame),
-                    times=self._times(file, frame),
+                    times=times,
+                    time_fault=time_fault,
                     pools=pools,
                     arm_ids=self._arm_ids[:],
                     arm_features=self._arm_features(),
@@ -156,16 +163,12 @@ class TableLog(Log):
         strangers = f"\0{file.path}:" + frame[LINE].cast(pl.String)
         return user_hashes(file.ids(frame, self._columns["user"]).fill_null(strangers).to_list())
 
-    def _times(self, file: TableFile, frame: pl.DataFrame) -> Ints | None:
-        """Rows are taken in file order, so times that are not milliseconds or ISO 8601 are just left out."""
-        if "time" not in self._columns:
-            return None
-        text = file.ids(frame, self._columns["time"])
-        times = text.cast(pl.Int64, strict=False)
-        if times.has_nulls():
-            zoned = text.str.replace(r"(:\d\d:\d\d(?:\.\d+)?)$", "${1}Z").str.replace(" ", "T")
-            times = zoned.str.to_datetime("%+", time_zone="UTC", strict=False).dt.epoch("ms")
-        return None if times.has_nulls() else times.to_numpy(writable=True)
+    def _times(self, file: TableFile, frame: pl.DataFrame) -> tuple[Ints | None, str]:
+        """Rows are taken in file order, so a fault here stops only the work that needs times."""
+        try:
+            return self._clocks[file].read(frame) if self._clocks else None, ""
+        except InputError as error:
+            return None, str(error)
 
 
 def _distinct(column: pl.Series) -> tuple[list[str], Ints]:

@@ -1,6 +1,7 @@
 import tomllib
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -50,3 +51,41 @@ def test_a_proposal_survives_toml_and_accepts_its_own_samples(samples):
     table = propose(samples)
     assert tomllib.loads(to_toml(table, "features.context"))["features"]["context"] == table
     assert Named(table).encode(samples)[1] == {}
+
+
+@pytest.mark.parametrize("values", [[0.1] * 3, [0.3, 0.1 + 0.2], [1234.1] * 7, [1.7e18] * 3, [0] * 3])
+def test_a_constant_is_not_blown_up(values):
+    assert propose([{"x": value} for value in values])["x"]["scale"] == 1
+
+
+def test_blank_text_among_numbers_is_a_missing_number():
+    numbers = [{"x": row / 2} for row in range(5)]
+    table = propose([*numbers, {"x": ""}])
+    assert table == propose([*numbers, {}])
+    matrix, causes = Named(table).encode([{"x": ""}, {"x": " "}, {}])
+    assert (matrix.tolist(), causes) == ([[1, 0, 1]] * 3, {})
+
+
+def test_blank_text_among_booleans_is_a_missing_boolean():
+    samples = [{"x": True}, {"x": ""}]
+    matrix, causes = Named(propose(samples)).encode(samples)
+    assert (propose(samples), matrix.tolist(), causes) == ({"x": "boolean"}, [[1, 1], [1, 0]], {})
+
+
+@pytest.mark.parametrize("stray", [-1.797e308, 3.4e38, 10**400, "n/a"], ids=lambda stray: str(stray)[:9])
+def test_a_stray_value_does_not_spoil_the_proposal_for_numbers(stray):
+    samples = [{"x": row / 2} for row in range(50)]
+    table = propose([*samples, {"x": stray}])
+    assert table == propose(samples)
+    assert list(Named(table).encode([*samples, {"x": stray}])[1]) == [50]
+
+
+def test_a_field_of_nothing_but_huge_numbers_is_left_out():
+    assert propose([{"x": -1.797e308}, {"x": 1.797e308}]) == {}
+
+
+def test_a_list_of_fractions_is_not_taken_for_labels():
+    samples = [
+        {"embedding": [row / 7, 1.0], "ids": [row % 2, 7.0], "size": [38, "XL"][row % 2]} for row in range(50)
+    ]
+    assert propose(samples) == {"ids": ["0", "1", "7"], "size": ["38", "XL"]}

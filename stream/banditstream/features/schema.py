@@ -22,6 +22,8 @@ _KINDS = {
     int: "a number",
     bool: "a boolean",
 }
+_MAX_LISTED = 20
+_SENTINEL = 1e30  # larger numbers stand for something else, as the largest float does for "none"
 _BOOLEANS = {True: 1.0, False: -1.0, None: 0.0}  # 1 and 0 are the same keys
 
 
@@ -42,6 +44,7 @@ class Number(_Field, frozen=True, tag="number"):
     def fill(self, values: list[Any], out: Floats) -> dict[int, str]:
         causes = {}
         if not set(map(type, values)) <= {float, int, _NONE}:
+            values = [None if _is_blank(value) else value for value in values]
             causes = _wrong_types(values, {float, int, _NONE}, "a number")
             values = [0.0 if row in causes else value for row, value in enumerate(values)]
         try:
@@ -64,8 +67,8 @@ class Boolean(_Field, frozen=True, tag="boolean"):
         return 1
 
     def fill(self, values: list[Any], out: Floats) -> dict[int, str]:
-        if not set(map(type, values)).isdisjoint((list, dict)):
-            values = ["" if isinstance(value, list | dict) else value for value in values]
+        if not set(map(type, values)).isdisjoint((list, dict, str)):
+            values = ["?" if isinstance(v, list | dict) else None if _is_blank(v) else v for v in values]
         out[:, 0] = np.array(list(map(_BOOLEANS.get, values)), np.float64)
         return dict.fromkeys(np.flatnonzero(np.isnan(out[:, 0])).tolist(), "must be true or false")
 
@@ -152,23 +155,10 @@ def parse_schema(table: Mapping[str, Any], section: str) -> dict[str, Field]:
 
 
 def propose(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A settings table that fits these objects. Fields that hold objects, or only null, are left out."""
-    table: dict[str, Any] = {}
-    for name in sorted({name for sample in samples for name in sample}):
-        present = [sample[name] for sample in samples if sample.get(name) is not None]
-        kinds = set(map(type, present))
-        labels = [item for value in present for item in (value if type(value) is list else [value])]
-        if not labels or any(isinstance(item, list | dict) for item in labels):
-            continue
-        if kinds == {bool}:
-            table[name] = "boolean"
-        elif kinds <= {int, float}:
-            table[name] = _propose_number(np.array(present, np.float64), len(present) < len(samples))
-        elif len(distinct := {label(item) for item in labels if item is not None}) > 20:
-            table[name] = "hashed"
-        elif distinct:
-            table[name] = sorted(distinct)
-    return table
+    """A settings table that fits these objects. Fields that no kind suits are left out."""
+    names = sorted({name for sample in samples for name in sample})
+    entries = {name: _propose_field([sample.get(name) for sample in samples]) for name in names}
+    return {name: entry for name, entry in entries.items() if entry}
 
 
 def to_toml(table: Mapping[str, Any], section: str) -> str:
@@ -176,14 +166,40 @@ def to_toml(table: Mapping[str, Any], section: str) -> str:
     return "".join([f"[{section}]\n", *(f"{_toml_key(k)} = {_toml(v)}\n" for k, v in table.items())])
 
 
+def _propose_field(values: list[Any]) -> Any:
+    present = [value for value in values if value is not None and not _is_blank(value)]
+    numbers = [value for value in present if type(value) in (int, float)]
+    # Among many different numbers, a few other values are faults, and must not make labels of them all.
+    if len(numbers) == len(present) or (
+        len(numbers) > 0.9 * len(present) and len(set(numbers)) > _MAX_LISTED
+    ):
+        sane = [number for number in numbers if abs(number) < _SENTINEL]
+        return sane and _propose_number(np.array(sane, np.float64), len(present) < len(values))
+    if all(type(value) is bool for value in present):
+        return "boolean"
+    items = [item for value in present if type(value) is list for item in value if item is not None]
+    singles = [value for value in present if type(value) is not list]
+    if any(isinstance(item, list | dict) for item in items + singles):
+        return None
+    if any(type(item) is float and not item.is_integer() for item in items):
+        return None  # a vector, such as an embedding
+    distinct = set(map(label, items + singles))
+    return "hashed" if len(distinct) > _MAX_LISTED else sorted(distinct)
+
+
 def _propose_number(numbers: Floats, sometimes_missing: bool) -> dict[str, Any]:
     entry: dict[str, Any] = {"type": "number"}
     if numbers.min() >= 0 and numbers.max() > 20 * max(1, np.median(numbers)):
         entry["log"] = True
         numbers = np.log1p(numbers)
-    scale = float(f"{numbers.std():.3g}") or 1.0
-    center = round(float(numbers.mean()), 2 - int(np.floor(np.log10(scale))))
+    varies = numbers.std() > 1e-14 * np.abs(numbers).max()  # by more than rounding
+    scale = float(f"{numbers.std():.3g}") if varies else 1.0
+    center = round(float(numbers.mean() if varies else numbers[0]), 2 - int(np.floor(np.log10(scale))))
     return entry | {"center": center, "scale": scale} | ({} if sometimes_missing else {"missing": "center"})
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()
 
 
 def _toml_key(name: str) -> str:

@@ -1,6 +1,6 @@
 """CSV and Parquet tables: one row for each arm shown."""
 
-import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.encoding import stated_encoders
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 from banditstream.offline.logs.table_features import TableFeatures, other_columns
-from banditstream.offline.logs.table_file import LINE, TableFile
+from banditstream.offline.logs.table_file import LINE, TableFile, listed
 from banditstream.offline.logs.table_times import TableTimes
 
 _USUAL_NAMES = {
@@ -28,7 +28,6 @@ _USUAL_NAMES = {
     "candidates": ("candidates",),
 }
 _MAX_SLOT = 1000
-_LISTED = re.compile(r'"([^"]*)"|\'([^\']*)\'|([^\s,;|\[\]]+)')
 
 
 class TableLog(Log):
@@ -60,6 +59,7 @@ class TableLog(Log):
         self.context_dim, self.feature_names = self._contexts.dim, self._contexts.names
         self.schema = self._contexts.schema
         self._features_of: dict[str, Floats] = {}
+        self._arm_oddities: Counter[str] = Counter()
         if options.arms_table and (arm_encoder is None or arm_encoder.dim):
             file = TableFile(options.arms_table, [self._columns["arm"]])
             features = TableFeatures(file, other_columns(file, [self._columns["arm"]]), arm_encoder, "arm")
@@ -71,7 +71,7 @@ class TableLog(Log):
 
     def _read_arm_features(self, file: TableFile, features: TableFeatures) -> None:
         for frame in file.frames([self._columns["arm"], *features.columns]):
-            vectors = features.encode(file, frame)
+            vectors = features.encode(file, frame, self._arm_oddities)
             for row, arm in enumerate(self._arms(file, frame)):
                 if arm in self._features_of:
                     raise file.refusal(frame, row, f"arm {arm!r} is listed twice")
@@ -93,6 +93,7 @@ class TableLog(Log):
         return np.array(self._members(arms), np.int64), first_slot
 
     def _batches(self) -> Iterator[Batch]:
+        self._oddities.update(self._arm_oddities)
         first_slot = self._survey[1]
         for file in self._files:
             for frame in file.frames([*self._columns.values(), *self._contexts.columns]):
@@ -104,7 +105,7 @@ class TableLog(Log):
                     propensities = file.numbers(frame, self._columns["propensity"])
                 times, time_fault = self._times(file, frame)
                 yield Batch(
-                    contexts=self._contexts.encode(file, frame),
+                    contexts=self._contexts.encode(file, frame, self._oddities),
                     arms=arms,
                     rewards=np.array(file.numbers(frame, self._columns["reward"])),
                     propensities=np.array(propensities),
@@ -148,10 +149,10 @@ class TableLog(Log):
         if "candidates" not in self._columns:
             return Pools.of([self._survey[0]]), np.zeros(len(frame), np.int64)
         column = frame[self._columns["candidates"]]
-        if listed := isinstance(column.dtype, pl.List | pl.Array):
+        if is_list := isinstance(column.dtype, pl.List | pl.Array):
             column = column.cast(pl.List(pl.String)).list.join("\0")
         texts, pool_of = _distinct(column.cast(pl.String).fill_null(""))
-        sets = [text.split("\0") if listed else map("".join, _LISTED.findall(text)) for text in texts]
+        sets = [text.split("\0") if is_list else listed(text) for text in texts]
         pools = Pools.of([self._members(ids) for ids in sets])
         for row in np.flatnonzero(~pools.hold(pool_of, arms))[:1].tolist():
             raise file.refusal(frame, row, f"arm {self._arm_ids[arms[row]]!r} is not among the candidates")

@@ -1,5 +1,6 @@
 """A table's feature columns as vectors."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from banditstream import tables
 from banditstream.arrays import Floats
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Named, Value
-from banditstream.features.schema import Boolean, Number
+from banditstream.features.schema import Boolean, Field, Number
 from banditstream.offline.logs.encoding import Schema, fitting_encoder
 from banditstream.offline.logs.table_file import TableFile
+from banditstream.offline.logs.table_labels import labels
 
 
 class TableFeatures:
@@ -24,6 +26,7 @@ class TableFeatures:
     def __init__(self, file: TableFile, columns: Sequence[str], encoder: Encoder | None, side: str) -> None:
         self.columns = list(encoder.fields if isinstance(encoder, Named) else columns)
         self.schema: Schema | None = None
+        self._stated: dict[str, Field] = encoder.fields if isinstance(encoder, Named) else {}
         sample = next(file.frames(self.columns), None)
         if isinstance(encoder, Named):
             self._numeric = {
@@ -34,7 +37,14 @@ class TableFeatures:
         else:
             self._numeric = {name for name in self.columns if _mostly_numbers(file, sample, name)}
             if len(self._numeric) < len(self.columns):
-                encoder, self.schema = fitting_encoder(self._objects(file, sample), side)
+                objects = self._objects(file, sample, Counter())
+                encoder, self.schema = fitting_encoder(objects, side)
+                for name in self.columns:
+                    if name not in (self.schema or ()) and any(_has_items(each[name]) for each in objects):
+                        raise InputError(
+                            f"{file.path}: column {name!r} holds neither single numbers nor labels. "
+                            "Give each number a column of its own, or leave it out with --ignore"
+                        )
         if encoder and encoder.plain:
             if encoder.dim != len(self.columns):
                 raise InputError(
@@ -46,10 +56,11 @@ class TableFeatures:
         self.dim = encoder.dim if encoder else max(1, len(self.columns))
         self.names = () if encoder else tuple(self.columns)
 
-    def encode(self, file: TableFile, frame: pl.DataFrame) -> Floats:
+    def encode(self, file: TableFile, frame: pl.DataFrame, oddities: Counter[str]) -> Floats:
+        """Cells whose meaning had to be assumed are counted in `oddities`."""
         values: Sequence[Value]
         if isinstance(self._encoder, Named):
-            values = self._objects(file, frame)
+            values = self._objects(file, frame, oddities)
         elif not self.columns:
             return np.ones((len(frame), 1))
         else:
@@ -65,17 +76,17 @@ class TableFeatures:
             raise file.refusal(frame, row, cause)
         return vectors
 
-    def _objects(self, file: TableFile, frame: pl.DataFrame) -> list[dict[str, Any]]:
+    def _objects(self, file: TableFile, frame: pl.DataFrame, oddities: Counter[str]) -> list[dict[str, Any]]:
         columns = []
         for name in self.columns:
             if name in self._numeric:
                 numbers = file.numbers(frame, name)
                 for row in np.flatnonzero(np.isinf(numbers))[:1].tolist():
                     raise file.refusal(frame, row, f"{name} is not finite")
-                columns.append(pl.Series(name, numbers, nan_to_null=True))
+                columns.append(pl.Series(name, numbers, nan_to_null=True).to_list())
             else:
-                columns.append(file.ids(frame, name))
-        return pl.DataFrame(columns).to_dicts()
+                columns.append(labels(file, frame, name, self._stated.get(name), oddities))
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def other_columns(file: TableFile, taken: Sequence[str]) -> list[str]:
@@ -84,8 +95,14 @@ def other_columns(file: TableFile, taken: Sequence[str]) -> list[str]:
     return [name for name in file.layout.columns if tables.key(name) not in keys]
 
 
+def _has_items(value: object) -> bool:
+    return isinstance(value, list) and any(item is not None for item in value)
+
+
 def _mostly_numbers(file: TableFile, sample: pl.DataFrame, name: str) -> bool:
     """A mistyped cell or thousands marks must be reported, and not turn the column into a category."""
+    if sample[name].dtype.is_nested():
+        return False
     values, wrong = file.try_numbers(sample, name)
     if np.count_nonzero(~np.isnan(values)) >= len(wrong):
         return True

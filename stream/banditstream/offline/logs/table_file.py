@@ -1,5 +1,6 @@
 """A CSV or Parquet file as a stream of data frames, and its cells as ids and numbers."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -16,6 +17,7 @@ LINE = "\0line"
 _CELLS = 2_000_000  # in one frame
 _MAX_ROWS = 32_768
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_LISTED = re.compile(r'"([^"]*)"|\'([^\']*)\'|([^\s,;|\[\]]+)')
 
 
 class TableFile:
@@ -27,10 +29,10 @@ class TableFile:
         self.path = path
         with open_bytes(path) as file:
             head = file.read(1 << 16)
-        self._is_parquet = head.startswith(b"PAR1")
+        self.is_parquet = head.startswith(b"PAR1")
         self._line_end = "\r" if b"\r" in head[:-1] and b"\n" not in head else "\n"
-        self.unit = "row" if self._is_parquet else "line"
-        if self._is_parquet:
+        self.unit = "row" if self.is_parquet else "line"
+        if self.is_parquet:
             try:
                 self.layout = tables.Layout(path, "", 0, tuple(pl.read_parquet_schema(path)), False)
             except pl.exceptions.PolarsError as error:
@@ -38,9 +40,9 @@ class TableFile:
         else:
             self.layout = _headerless(path, header) if header else tables.read_layout(path, expected)
         # Polars takes the width from the first row that it reads, which must not be blank.
-        below = head.splitlines()[self.layout.header_line :] if not self._is_parquet else []
+        below = head.splitlines()[self.layout.header_line :] if not self.is_parquet else []
         self._skipped = self.layout.header_line + len(list(takewhile(lambda line: not line.strip(), below)))
-        self._widths_checked = self._is_parquet
+        self._widths_checked = self.is_parquet
 
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
         """These columns, and `LINE`. A CSV file's cells are text, and its blank rows are passed over."""
@@ -48,7 +50,7 @@ class TableFile:
         size = min(_MAX_ROWS, _CELLS // len(self.layout.columns) + 1)
         try:
             for frame in self._scan().collect_batches(chunk_size=size):
-                if not self._is_parquet:
+                if not self.is_parquet:
                     frame = self._without_blank_rows(frame)
                 if len(frame):
                     yield frame.select(LINE, *(pl.nth(at + 1).alias(name) for name, at in places.items()))
@@ -59,14 +61,15 @@ class TableFile:
     def refusal(self, frame: pl.DataFrame, row: int, cause: str) -> InputError:
         return InputError(f"{self.path}, {self.unit} {frame[LINE][row]}: {cause}")
 
+    def wrong_type(self, column: pl.Series) -> InputError:
+        return InputError(f"{self.path}: column {column.name!r} holds {column.dtype}, not single values")
+
     def ids(self, frame: pl.DataFrame, name: str) -> pl.Series:
         """As text, with null for an empty cell. 7, 7.0 and "7" are one id."""
         try:
             text = frame[name].cast(pl.String).str.strip_chars()
         except pl.exceptions.PolarsError:
-            raise InputError(
-                f"{self.path}: column {name!r} holds {frame[name].dtype}, not single values"
-            ) from None
+            raise self.wrong_type(frame[name]) from None
         return text.str.replace(r"^(\d+)\.0+$", "$1").replace("", None)
 
     def numbers(self, frame: pl.DataFrame, name: str) -> Floats:
@@ -99,7 +102,7 @@ class TableFile:
         return np.nan if tables.is_missing(cell) else _TRUTH.get(cell.casefold(), self.layout.number(cell))
 
     def _scan(self) -> pl.LazyFrame:
-        if self._is_parquet:
+        if self.is_parquet:
             rows = pl.scan_parquet(self.path, glob=False)
         else:
             rows = pl.scan_csv(
@@ -132,6 +135,11 @@ class TableFile:
 
     def _unreadable(self, error: Exception) -> InputError:
         return InputError(f"{self.path} cannot be read: {str(error).strip().splitlines()[0][:200]}")
+
+
+def listed(cell: str) -> list[str]:
+    """The items of a list in a cell: in quotes, or between spaces, commas, `;` or `|`."""
+    return list(map("".join, _LISTED.findall(cell)))
 
 
 def _headerless(path: Path, header: Sequence[str]) -> tables.Layout:

@@ -1,0 +1,77 @@
+"""A table's cells as the labels, or lists of labels, that events with the same data would hold."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from banditstream.features.schema import Category, Field, label
+from banditstream.offline.logs.table_file import TableFile, listed
+
+_FRACTION = re.compile(r"-?(0|[1-9]\d*)[.,]\d+")
+_QUOTED_LIST = re.compile(r"""\[\s*['"].*]""", re.DOTALL)
+
+
+def labels(
+    file: TableFile, frame: pl.DataFrame, name: str, field: Field | None, oddities: Counter[str]
+) -> list[Any]:
+    """One JSON value for each row. `field` is None while a schema is still to be proposed.
+
+    Parquet has types, so its 1.0 and "1.0" stay apart. CSV has none: see `_untyped`.
+    """
+    if file.is_parquet:
+        column = _typed(file, frame[name])
+        if column.dtype != pl.String:
+            return column.to_list()
+    else:
+        column = frame[name].str.strip_chars().replace("", None)
+    known = set(map(label, field.values)) if isinstance(field, Category) else set()
+    values: dict[str | None, Any] = {None: None}
+    for cell, count in column.drop_nulls().alias("cell").value_counts().iter_rows():
+        if cell in known:
+            value = cell
+        elif cell.startswith("["):
+            value = _list(cell)
+        else:
+            value = cell if file.is_parquet else _untyped(file, cell, known)
+            if field and not known and value != cell:
+                what = "such as 1.0 or True, hashed as numbers or booleans and not as text"
+                oddities[f"cells of {name!r} {what}"] += count
+        values[cell] = value
+    return list(map(values.__getitem__, column.to_list()))
+
+
+def _typed(file: TableFile, column: pl.Series) -> pl.Series:
+    """As text, but for fractions. They pass through text too, so that a 32-bit 0.1 stays 0.1."""
+
+    def cells(values: pl.Expr, dtype: Any) -> pl.Expr:
+        if dtype.is_nested() or dtype in (pl.Binary, pl.Duration):
+            raise file.wrong_type(column)
+        text = values.cast(pl.String)
+        return text.cast(pl.Float64).fill_nan(None) if dtype.is_float() or dtype.is_decimal() else text
+
+    if isinstance(column.dtype, pl.List | pl.Array):
+        return column.cast(pl.List(column.dtype.inner)).list.eval(cells(pl.element(), column.dtype.inner))
+    return column.to_frame().select(cells(pl.first(), column.dtype)).to_series()
+
+
+def _list(cell: str) -> Any:
+    """A list as JSON, Python or NumPy writes it. Other text in brackets is a label."""
+    try:
+        return msgspec.json.decode(cell)
+    except (msgspec.DecodeError, RecursionError):
+        return listed(cell) if _QUOTED_LIST.fullmatch(cell) else cell
+
+
+def _untyped(file: TableFile, cell: str, known: Collection[str]) -> str:
+    """True and 1.0 are how programs save a boolean and a whole number. No program saves 1.1 as 1.10."""
+    if cell.lower() in ("true", "false"):
+        return cell.lower()
+    if _FRACTION.fullmatch(cell) and (number := file.layout.number(cell)) is not None:
+        meant = label(number)
+        if number.is_integer() or "," in cell or meant in known:
+            return meant
+    return cell

@@ -128,7 +128,7 @@ class Sharing:
         lost = ["the archive of retired arms"] if self._archive_serial < listed.archive else []
         sealed = self._ledger.labels[self._ledger.labels[:, SEAL] > 0]
         rows = sum(
-            max(0, count - np.count_nonzero(sealed[sealed[:, PARTITION] == partition, SEAL] <= latest))
+            max(0, count - int((sealed[sealed[:, PARTITION] == partition, SEAL] <= latest).sum()))
             for partition, (latest, count) in listed.sealed.items()
         )
         return [*lost, f"{rows:,} of the rows of retired arms"] if rows else lost

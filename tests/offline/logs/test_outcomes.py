@@ -188,3 +188,9 @@ def test_a_stray_arm_with_features_does_not_make_the_others_unusable(tmp_path):
 def test_a_retirement_without_a_time_follows_the_lines_above_it(tmp_path):
     write(tmp_path / "arms.jsonl", [*GOOD_ARMS, {"id": "b", "retired": True, "expires": "never"}])
     assert pools(read(tmp_path, [outcome(ts=T0 + 1)])[1]) == ["a"]
+
+
+def test_a_file_of_arms_that_cannot_be_read_at_all_is_refused(tmp_path):
+    (tmp_path / "arms.jsonl").write_text(json.dumps(GOOD_ARMS))
+    with pytest.raises(InputError, match=r"no arm is usable: .*line 1: Expected `object`, got `array`"):
+        read(tmp_path, [outcome()])

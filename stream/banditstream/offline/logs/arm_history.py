@@ -32,7 +32,7 @@ class _Record(NamedTuple):
 class ArmHistory:
     """`changes` are in time order. A record that a worker refuses leaves its arm as it was.
 
-    Without the settings' `encoder`, one is fitted to the records. Raises `InputError` if it fits no arm.
+    Without the settings' `encoder`, one is fitted to the records. Raises `InputError` if no arm is usable.
     """
 
     def __init__(self, paths: Sequence[Path], encoder: Encoder | None) -> None:
@@ -41,16 +41,15 @@ class ArmHistory:
         records = [record for path in paths for record in self._read(path)]
         if encoder is None:
             encoder, self.schema = _usual_encoder([record.arm for record in records])
-        listed, refused = [], []
+        listed = []
         for record in sorted(records, key=lambda record: record.time_ms):
             try:
                 listed.append((record, listing_of(record.arm, encoder)))
             except InputError as error:
-                refused.append((record.path, record.line, str(error)))
+                self._skipped.append((record.path, record.line, str(error)))
         has_arms = any(listing for _, listing in listed)
-        if refused and not has_arms:
-            raise InputError(f"no arm is usable: {_first(refused)}")
-        self._skipped += refused
+        if self._skipped and not has_arms:
+            raise InputError(f"no arm is usable: {_first(self._skipped)}")
         self.arm_dim = encoder.dim if has_arms else 0
         self.changes = _with_expiries(listed)
 

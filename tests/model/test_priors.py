@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from banditstream.model import LinUCB, ModelSpec
+from banditstream.model.posterior import Posterior
 from banditstream.simulate.world import Site
 from benchmarks.regret import ours, regret
 from benchmarks.regret_sites import Problem
@@ -55,3 +56,23 @@ def test_a_new_arm_starts_from_the_others_when_rewards_are_far_from_zero(level):
     model = LinUCB.from_totals(ModelSpec(2), totals)
     assert model.score([1, 0.5])[0][0, 3] == pytest.approx(level + 0.1, abs=0.1)
     assert model.choose([1, 0.5]) == "3"
+
+
+def test_exploration_ignores_a_constant_added_to_every_reward():
+    rng = np.random.default_rng(0)
+    arms, contexts, clicks = np.arange(300) % 3, np.ones((300, 1)), rng.random(300) < 0.2
+    for level in (0, 1000, -1000):
+        totals = totals_of(np.empty((3, 0)), contexts, arms, clicks + level)
+        assert LinUCB.from_totals(ModelSpec(1), totals).alpha == pytest.approx(2 * clicks.std(), rel=1e-6)
+
+
+@pytest.mark.parametrize("part", [(0, 1), (1, 0), (1, 1), (2, 0), (2, 1)], ids=str)
+def test_the_prior_widens_only_where_the_rewards_vary(part):
+    rng, count = np.random.default_rng(0), 200_000
+    x, v, arms = rng.normal(size=(count, 4)), rng.normal(size=(40, 4)), rng.integers(40, size=count)
+    v -= v.mean(axis=0)
+    by_arm = (np.ones((40, 4)), v, rng.normal(size=(40, 4)))[part[0]][arms]
+    rewards = 0.1 * (by_arm * (x if part[1] else 1)).sum(axis=1) + rng.normal(size=count)
+    ratios = Posterior(ModelSpec(5, 4), totals_of(v, np.c_[np.ones(count), x], arms, rewards))._prior.ratios
+    others = np.delete(ratios.ravel(), [0, 2 * part[0] + part[1]])
+    assert 0.02 < ratios[part] < 0.25 and others.max() < 0.1 * ratios[part]

@@ -37,7 +37,7 @@ class Learner:
         spec, greedy = self.spec, self.spec.policy.endswith("epsilon-greedy")
         if self._context_free:
             archive = Archive(spec, totals.archive, int(totals.row_slot.max(initial=0)) + 1)
-            rows, effects, _ = merge_slots(totals, spec.context_dim, archive.slot_rewards)
+            rows, effects, _ = merge_slots(totals, spec.context_dim, archive)
             self._state, information = context_free_state(spec, rows[: totals.live])
         else:
             posterior = Posterior(spec, totals)

@@ -5,7 +5,7 @@ import numpy as np
 from banditstream.arrays import Floats, Ints
 from banditstream.model.archive import Archive
 from banditstream.model.linalg import invert
-from banditstream.model.priors import Prior, Scales
+from banditstream.model.priors import OWN, Prior, Scales
 from banditstream.model.slots import merge_slots
 from banditstream.model.spec import ModelSpec, Totals
 from banditstream.model.state import new_state, set_shared
@@ -35,8 +35,8 @@ class _Solution:
             precision += archive.precision[:, :m, :, :m]
             self.shared_covariance = invert(precision.reshape(d * m, d * m) + prior.shared)  # A₀⁻¹
             self.beta = (self.shared_covariance @ (target + archive.target[:, :m]).ravel()).reshape(d, m)
-            by_pair = self.shared_covariance.reshape(d, m, d, m).transpose(1, 3, 0, 2).reshape(m * m, d * d)
-            self.shared_by_arm = (_pairs(features) @ by_pair).reshape(arms, d, d)  # P
+            self.by_pair = self.shared_covariance.reshape(d, m, d, m).transpose(1, 3, 0, 2).reshape(m * m, -1)
+            self.shared_by_arm = (_pairs(features) @ self.by_pair).reshape(arms, d, d)  # P
             predicted = features @ self.beta.T
             self.theta = self.theta + np.einsum("aij,aj->ai", self.carried, predicted)
             self.deviations = self.theta - predicted
@@ -68,9 +68,7 @@ class Posterior:
     def __init__(self, spec: ModelSpec, totals: Totals) -> None:
         self._spec, self._live = spec, totals.live
         self._archive = archive = Archive(spec, totals.archive, int(totals.row_slot.max(initial=0)) + 1)
-        self.rows, self.slot_effects, self._slot_parts = merge_slots(
-            totals, spec.context_dim, archive.slot_rewards
-        )
+        self.rows, self.slot_effects, self._slot_parts = merge_slots(totals, spec.context_dim, archive)
         pooled = self.rows.sum(axis=0) + archive.row
         self.outcomes = float(pooled[COUNT])
         self._extended = np.concatenate([totals.features, np.ones((len(totals.arms), 1))], axis=1)
@@ -87,12 +85,22 @@ class Posterior:
 
         grams, b = unpack(self.rows, spec.context_dim)
         self._evidence = np.zeros((len(b), 2, 2))
-        for _ in range(1 + (_EVIDENCE_ROUNDS if spec.ridge is None and self.outcomes else 0)):
-            self._prior = scales.prior(archive.evidence + self._evidence.sum(axis=0))
-            self._solution = solution = _Solution(self._prior, grams, b, self._features, archive)
-            if spec.ridge is None:
-                covariances = solution.deviation_covariances(self._features.shape[1] > 0)
-                self._evidence = scales.evidence(self._prior, solution.deviations, covariances)
+        self._prior = scales.prior(None)
+        self._solution = _Solution(self._prior, grams, b, self._features, archive)
+        for _ in range(_EVIDENCE_ROUNDS if spec.tunes_priors and self.outcomes else 0):
+            self._prior = scales.prior(self._weigh(scales))
+            self._solution = _Solution(self._prior, grams, b, self._features, archive)
+
+    def _weigh(self, scales: Scales) -> Floats:
+        """All the evidence in the latest solution. Each arm's part is kept, for when it is folded."""
+        solution, evidence = self._solution, np.zeros((3, 2, 2))
+        if self._spec.tunes_shared_prior:
+            evidence[:OWN] = scales.shared_evidence(self._prior, solution.beta, solution.by_pair)
+        if self._spec.ridge is None:
+            covariances = solution.deviation_covariances(self._features.shape[1] > 0)
+            self._evidence = scales.own_evidence(self._prior, solution.deviations, covariances)
+            evidence[OWN] = self._archive.evidence + self._evidence.sum(axis=0)
+        return evidence
 
     @property
     def has_open_windows(self) -> bool:

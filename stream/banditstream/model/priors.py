@@ -1,8 +1,8 @@
 """Priors and exploration that follow the rewards' scale and the features' units.
 
 An arm differs from what the shared block predicts in its level (its reward at the average context)
-and in its slopes (along standardised features). The variance of each is estimated from the arms seen
-so far, by MacKay's evidence updates. All of it is a function of the statistics, so learners agree.
+and in its slopes (along standardised features). The shared block has levels and slopes too. The variance
+of each is estimated by MacKay's evidence updates, as a function of the statistics, so learners agree.
 """
 
 from typing import NamedTuple
@@ -15,14 +15,17 @@ from banditstream.model.spec import ModelSpec
 from banditstream.model.statistics import COUNT, REWARD, SQUARES, columns, unpack
 
 # Chosen on the regret benchmark's problems that are not held out.
-EXPLORATION = 1.6  # alpha, in standard deviations of the reward
-_GUESS = 0.1  # before any evidence, arms differ by a variance of this times the mean reward squared
-_DOUBT = 0.05  # plus this times the noise, since a prior that starts too narrow confirms itself
+EXPLORATION = 2.0  # alpha, in standard deviations of the reward
+# Before any evidence, the variances over the noise are these times the odds of the rarer reward.
+_GUESSES = 0.1 * np.array([[1.0, 1.0], [1.0, 4.0], [1.0, 1.0]])
 _GUESS_WEIGHT = 2.0  # and that counts as this many well-measured coefficients
-_SHARED = 4.0  # the prior variance that arm features explain, over the guess
-_COMMON = 100.0  # the prior variance of what all arms have in common, over the guess
+_MEAN_REWARD = 10.0  # the same for the common level, which must reach the mean however little that varies
+_DOUBT = 0.05  # the search starts wider by this times the noise, since too narrow a start confirms itself
 _CLEAR = 0.05  # arms whose variance passes this times the noise differ clearly
-_WIDEST = 100.0  # no prior variance passes this times the noise
+_WIDEST = 3.0  # an arm's own variances never pass this times the noise
+_RAREST = 1e-3  # the least odds, so that rewards which average zero still get a prior
+
+OWN = 2  # the last row of evidence and ratios; the two before it are shared
 
 
 class Prior(NamedTuple):
@@ -30,13 +33,15 @@ class Prior(NamedTuple):
 
     terms: Floats  # (n, d, d), which sum to Λ: the ridge, or the levels' and the slopes'
     shared: Floats  # of the flattened β
+    ratios: Floats  # the tuned variances over the noise, laid out as the evidence is
 
 
 def reward_variance(row: Floats) -> float:
     """The variance of the rewards in a row. Until they vary, any positive number serves."""
     count = max(row[COUNT], 1e-300)
     mean_square = row[SQUARES] / count
-    return float(max(mean_square - (row[REWARD] / count) ** 2, mean_square / (1.0 + count)) or 1.0)
+    variance = mean_square - (row[REWARD] / count) ** 2
+    return float(variance if variance > 1e-11 * mean_square else mean_square / (1.0 + count) or 1.0)
 
 
 def _standardise(count: float, sums: Floats, squares: Floats) -> tuple[Floats, Floats, float]:
@@ -52,44 +57,65 @@ def _standardise(count: float, sums: Floats, squares: Floats) -> tuple[Floats, F
 class Scales:
     """The scales of the data, from all arms' statistics summed and the moments of their features.
 
-    Evidence is a (2, 2) array: for levels and for slopes, the arms' squared deviations and the
-    number of coefficients that the data have determined.
+    Evidence is a (3, 2, 2) array. For what all arms have in common, what their features explain and
+    what is each one's own, and for levels and slopes, it holds the squared coefficients and the
+    number of them that the data have determined.
     """
 
     def __init__(self, spec: ModelSpec, row: Floats, feature_moments: Floats) -> None:
         self._spec = spec
         self.noise = reward_variance(row)
         self.alpha = EXPLORATION * self.noise**0.5 if spec.alpha is None else spec.alpha
-        if spec.ridge is not None and not spec.tunes_shared_prior:
+        if not spec.tunes_priors:
             return
         squares = unpack(row, spec.context_dim)[0].diagonal()
         mean, units, spread = _standardise(row[COUNT], row[columns(spec.context_dim).x], squares)
         self._penalties = np.stack([np.outer(mean, mean), np.diag(units * spread)])
-        level = _GUESS * max((row[REWARD] / max(row[COUNT], 1e-300)) ** 2, 1e-3 * self.noise)
-        self._guess = min(level, _GUESS * self.noise)
+        self._overlap = float((mean**2 / (units * spread)).sum())  # of the level with the slopes
         mean, units, spread = _standardise(feature_moments[0, -1], *feature_moments)
         mean[-1], units[-1] = 1.0, 0.0
-        common = _COMMON * level / self._guess  # it must reach the mean reward, however little that varies
-        self._arm_penalty = np.outer(mean, mean) / common + np.diag(units * spread) / _SHARED
+        self._arm_penalties = np.stack([np.outer(mean, mean), np.diag(units * spread)]).reshape(2, -1)
+        odds = max((row[REWARD] / max(row[COUNT], 1e-300)) ** 2 / self.noise, _RAREST)  # of a click
+        self._guess = _GUESSES * max(min(odds, 1 / odds), _RAREST)
+        self._mean_reward = _MEAN_REWARD * odds
 
-    def prior(self, evidence: Floats) -> Prior:
-        spec, d = self._spec, self._spec.context_dim
+    def prior(self, evidence: Floats | None) -> Prior:
+        """Without evidence, the prior that the search for it starts from."""
+        spec, d, m = self._spec, self._spec.context_dim, self._spec.arm_dim
+        ratios = self._ratios(evidence) if spec.tunes_priors else np.empty(0)
         if spec.ridge is None:
-            guess = self._guess + _DOUBT * self.noise
-            ratios = (evidence[:, 0] + _GUESS_WEIGHT * guess) / (evidence[:, 1] + _GUESS_WEIGHT) / self.noise
-            # Shrinking pays while noise dominates. Past that, the error is the model's own, which a wide
-            # prior guards against: it keeps exploring where a straight line has written an arm off.
-            ratios = np.minimum(ratios * (1 + (ratios.sum() / _CLEAR) ** 2), _WIDEST)
-            arm = self._penalties / ratios[:, None, None]
+            arm = self._penalties / ratios[OWN, :, None, None]
         else:
             arm = spec.ridge * np.eye(d)[None]
         if not spec.tunes_shared_prior:
-            return Prior(arm, (spec.shared_ridge or 1.0) * np.eye(d * spec.arm_dim))
-        return Prior(arm, np.kron(self._penalties.sum(axis=0) * self.noise / self._guess, self._arm_penalty))
+            return Prior(arm, (spec.shared_ridge or 1.0) * np.eye(d * m), ratios)
+        by_pair = self._penalties.reshape(2, -1).T @ (self._arm_penalties.T @ (1 / ratios[:OWN])).T
+        shared = by_pair.reshape(d, d, m + 1, m + 1).transpose(0, 2, 1, 3).reshape(d * (m + 1), -1)
+        return Prior(arm, shared, ratios)
 
-    def evidence(self, prior: Prior, deviations: Floats, covariances: Floats) -> Floats:
+    def _ratios(self, evidence: Floats | None) -> Floats:
+        ratios: Floats = self._guess + _DOUBT
+        if evidence is not None:
+            squares, determined = evidence[..., 0] / self.noise, evidence[..., 1]
+            ratios = (squares + _GUESS_WEIGHT * self._guess) / (determined + _GUESS_WEIGHT)
+        # Shrinking pays while noise dominates. Past that, the error is the model's own, which a wide
+        # prior guards against: it keeps exploring where a straight line has written an arm off.
+        ratios[OWN] = np.minimum(ratios[OWN] * (1 + (ratios[OWN].sum() / _CLEAR) ** 2), _WIDEST)
+        ratios[0, 0] = self._mean_reward
+        return ratios
+
+    def own_evidence(self, prior: Prior, deviations: Floats, covariances: Floats) -> Floats:
         """Each arm's evidence, given its fitted deviation (arms, d) and that one's covariance."""
         explained = (invert(prior.terms.sum(axis=0)) - covariances).reshape(-1, prior.terms[0].size)
         squares = np.einsum("kaj,aj->ak", deviations @ self._penalties, deviations)
         determined = explained @ prior.terms.reshape(2, -1).T
         return np.stack([squares, np.maximum(determined, 0.0)], axis=-1)
+
+    def shared_evidence(self, prior: Prior, beta: Floats, covariance: Floats) -> Floats:
+        """The evidence in β (d, m), whose covariance is by pairs: (m², d²)."""
+        ratios, (d, m) = prior.ratios[:OWN], beta.shape
+        squares = self._arm_penalties @ (beta.T @ self._penalties @ beta).reshape(2, -1).T
+        levels = self._overlap / (self._overlap + ratios[:, :1] / ratios[:, 1:])
+        coefficients = np.hstack([levels, d - levels]) * [[1], [m - 1]]
+        unknown = self._arm_penalties @ covariance @ self._penalties.reshape(2, -1).T / ratios
+        return np.stack([squares, np.maximum(coefficients - unknown, 0.0)], axis=-1)

@@ -8,40 +8,59 @@ is not confused by the better arms being ranked higher.
 import numpy as np
 
 from banditstream.arrays import Floats
+from banditstream.model.archive import Archive
 from banditstream.model.linalg import invert
 from banditstream.model.spec import Totals
-from banditstream.model.statistics import REWARD, SQUARES, add_rows, columns, unpack
+from banditstream.model.statistics import COUNT, REWARD, SQUARES, add_rows, columns, unpack
 
 _PRIOR_REWARDS = 2.0  # this many typical rewards say that a slot is as good as the one above
+_CANCELLED = 1000.0  # rewards of both signs cancel if their sum tells less than this many clicks would
 _RANGE = (0.01, 100.0)
 
 
-def merge_slots(totals: Totals, dim: int, archived: Floats) -> tuple[Floats, Floats, Floats]:
+def merge_slots(totals: Totals, dim: int, archive: Archive) -> tuple[Floats, Floats, Floats]:
     """One row an arm in first-slot terms, each slot's effect, and each arm's part in those effects.
 
-    A part is a (slots, 2) array: the reward earned in a slot, and what the same visits would have
-    earned in the first. `archived` is the sum of the folded arms' parts.
+    A part is a (slots, 2) array: what was earned in a slot, and what the same visits would have
+    earned in the first. The archive holds the sum of the folded arms' parts.
     """
-    arms, at = len(totals.arms), columns(dim)
-    effects, parts = np.ones(len(archived)), np.zeros((arms, len(archived), 2))
-    merged = _sum(totals, 0)
+    archived = archive.slot_rewards
+    effects, parts = np.ones(len(archived)), np.zeros((len(totals.arms), len(archived), 2))
+    merged, earnings = _sum(totals, 0), totals.rows[:, REWARD]
+    count, reward, squares = (totals.rows[:, at].sum() + archive.row[at] for at in (COUNT, REWARD, SQUARES))
+    cancelled = reward**2 < _CANCELLED * squares and earnings.min(initial=0) < 0 < earnings.max(initial=0)
     for slot in range(1, len(archived)):
         rows = _sum(totals, slot)
-        (above, b_above), (here, b_here) = unpack(merged, dim), unpack(rows, dim)
-        both = above + here
-        diagonals = np.einsum("aii->ai", both)
-        diagonals += 1e-9 * diagonals + (diagonals == 0)
-        weights = invert(both)
-        parts[:, slot, 0] = np.einsum("ai,aij,aj->a", merged[:, at.x], weights, b_here)
-        parts[:, slot, 1] = np.einsum("ai,aij,aj->a", rows[:, at.x], weights, b_above)
-        reward, squares = (merged[:, column].sum() + rows[:, column].sum() for column in (REWARD, SQUARES))
-        prior = _PRIOR_REWARDS * (squares / reward if reward else 1.0)
-        earned, expected = parts[:, slot].sum(axis=0) + archived[slot] + (prior * effects[slot - 1], prior)
+        if cancelled:
+            parts[:, slot], typical = _by_squares(merged, rows), squares / count**0.5
+        else:
+            parts[:, slot] = _by_rewards(merged, rows, dim) * np.sign(reward)
+            typical = squares / abs(reward) if reward else 1.0
+        prior = _PRIOR_REWARDS * typical * np.array([effects[slot - 1], 1.0])
+        earned, expected = parts[:, slot].sum(axis=0) + archived[slot] + prior
         effects[slot] = effect = np.clip(earned / expected, *_RANGE) if expected else effects[slot - 1]
         factors = np.full(rows.shape[1], effect**2)
-        factors[[REWARD, SQUARES]] = factors[at.b] = effect
+        factors[[REWARD, SQUARES]] = factors[columns(dim).b] = effect
         merged += rows * factors
     return merged, effects, parts
+
+
+def _by_rewards(above: Floats, here: Floats, dim: int) -> Floats:
+    (gram_above, b_above), (gram_here, b_here), x = unpack(above, dim), unpack(here, dim), columns(dim).x
+    both = gram_above + gram_here
+    diagonals = np.einsum("aii->ai", both)
+    diagonals += 1e-9 * diagonals + (diagonals == 0)
+    return np.asarray(
+        np.einsum(
+            "kai,aij,kaj->ak", np.stack([above[:, x], here[:, x]]), invert(both), np.stack([b_here, b_above])
+        )
+    )
+
+
+def _by_squares(above: Floats, here: Floats) -> Floats:
+    """Gains and losses that cancel say nothing about a slot. Their squares do, though only arm by arm."""
+    crossed = np.stack([above[:, COUNT] * here[:, SQUARES], here[:, COUNT] * above[:, SQUARES]], axis=1)
+    return np.asarray(crossed / np.maximum(above[:, [COUNT]] + here[:, [COUNT]], 1e-300))
 
 
 def _sum(totals: Totals, slot: int) -> Floats:

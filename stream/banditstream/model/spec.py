@@ -69,8 +69,12 @@ class ModelSpec:
         return (self.shared_ridge if self.arm_dim else self.ridge) is None
 
     @property
+    def tunes_priors(self) -> bool:
+        return self.ridge is None or self.tunes_shared_prior
+
+    @property
     def tunes_itself(self) -> bool:
-        return self.alpha is None or self.ridge is None or self.tunes_shared_prior
+        return self.alpha is None or self.tunes_priors
 
 
 class Totals(NamedTuple):

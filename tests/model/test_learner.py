@@ -166,6 +166,24 @@ def test_a_lower_slot_is_not_blamed_on_its_arm():
     np.testing.assert_allclose(Posterior(spec, archived).slot_effects, effects, rtol=0.06)
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("level", [0.0, -3.0])
+def test_slots_are_measured_when_gains_and_losses_cancel_or_all_are_losses(seed, level):
+    rng, count, effects = np.random.default_rng(seed), 90_000, np.array([1, 0.5, 0.2])
+    arms, slots, taste = rng.integers(6, size=count), rng.integers(3, size=count), rng.normal(size=count)
+    rewards = (level + taste * (-1) ** arms + rng.normal(size=count)) * (rng.random(count) < effects[slots])
+    totals = totals_of(np.empty((6, 0)), np.c_[np.ones(count), taste], arms, rewards, slots)
+    np.testing.assert_allclose(Posterior(ModelSpec(2), totals).slot_effects, effects, rtol=0.1)
+
+
+@pytest.mark.parametrize("means", [(20, 30, 10), (-0.5, -0.1, -0.3)])
+def test_beta_thompson_finds_the_best_arm_when_rewards_are_not_clicks(means):
+    arms = np.arange(6000) % 3
+    rewards = np.array(means)[arms] * np.random.default_rng(0).exponential(size=6000)
+    learner = loaded(totals_of(np.empty((3, 0)), np.ones((6000, 1)), arms, rewards), policy="beta-thompson")
+    assert np.mean(learner.decide(requests_of(np.ones((1000, 1)))).arms == 1) > 0.99
+
+
 def test_all_zero_contexts_are_logged_once():
     learner = loaded(counted_totals([9, 9], [1, 5]))
     with capture_logs() as logs:

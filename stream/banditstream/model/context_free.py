@@ -11,7 +11,7 @@ from banditstream.arrays import Floats
 from banditstream.model.priors import EXPLORATION, reward_variance
 from banditstream.model.spec import ModelSpec
 from banditstream.model.state import new_state
-from banditstream.model.statistics import COUNT, OPEN, REWARD
+from banditstream.model.statistics import COUNT, OPEN, REWARD, SQUARES
 
 _UNTRIED = 1e-6  # the count of an arm without outcomes: it is tried first, and nothing divides by zero
 
@@ -21,7 +21,8 @@ def context_free_state(spec: ModelSpec, rows: Floats) -> tuple[Floats, float]:
     pooled = rows.sum(axis=0)
     counts, rewards = rows[:, COUNT], rows[:, REWARD]
     waiting = rows[:, OPEN] if pooled[COUNT] else 0.0
-    if spec.policy == "beta-thompson":
+    # Squares outgrow rewards only outside 0 to 1, where no Beta fits. The posterior is then normal.
+    if spec.policy == "beta-thompson" and pooled[SQUARES] <= pooled[REWARD] * (1 + 1e-9):
         from scipy.special import digamma, polygamma
 
         # The prior is the pool's CTR, worth one click or one miss. A Beta's log odds are close to normal.
@@ -39,6 +40,8 @@ def context_free_state(spec: ModelSpec, rows: Floats) -> tuple[Floats, float]:
             alpha = math.sqrt(2 * math.log(max(pooled[COUNT] + pooled[OPEN], 2)))
         elif spec.policy == "context-free-ucb":
             alpha = EXPLORATION * reward_variance(pooled) ** 0.5 if spec.alpha is None else spec.alpha
+        elif spec.policy == "beta-thompson":
+            alpha = reward_variance(pooled) ** 0.5
         else:
             alpha = 0.0
     return new_state(means[:, None], variances[:, None, None], alpha), information if pooled[COUNT] else 0.0

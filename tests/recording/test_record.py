@@ -5,6 +5,7 @@ import pytest
 
 from banditstream.engine.records import unkeyed
 from banditstream.errors import ClusterError, InputError
+from banditstream.features.encoders import Vectors
 from banditstream.recording.record import record
 from tests.recording.folders import at, click, read, run, visit
 
@@ -56,16 +57,20 @@ def test_a_range_keeps_its_pool_and_what_belongs_to_its_impressions(tmp_path):
     arms = [
         {"id": "kept", "ts": at(0), "features": [1]},
         {"id": "kept", "ts": at(1), "features": [2]},
-        {"id": "expired", "ts": at(0), "expires": at(10)},
-        {"id": "retired", "ts": at(0)},
+        {"id": "expired", "ts": at(0), "expires": at(10), "features": [1]},
+        {"id": "retired", "ts": at(0), "features": [1]},
         (b"retired", None, 5),
         {"id": "new", "ts": at(15)},
         {"id": "too new", "ts": at(20)},
+        {"id": "kept", "ts": at(2), "features": [2, "refused"]},
+        {"id": "kept", "ts": at(3), "features": [2, 3]},
     ]
     visits = [visit(n, n) for n in (9, 10, 19, 20)]
     clicks = [click(9, 11), click("10", 9), click(19, 500), click(20, 19)]
     messages = topics(arms=arms, impressions=visits, clicks=clicks, decisions=visits, outcomes=visits)
-    record(messages, tmp_path, at(1000), since_ms=at(10), until_ms=at(20), compress=True)
+    record(
+        messages, tmp_path, at(1000), since_ms=at(10), until_ms=at(20), compress=True, arm_encoder=Vectors(1)
+    )
     saved = {
         p.name: list(map(json.loads, gzip.decompress(p.read_bytes()).splitlines()))
         for p in tmp_path.glob("*.gz")

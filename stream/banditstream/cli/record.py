@@ -42,6 +42,7 @@ def command(
 
     from banditstream.cli._progress import progress_bar
     from banditstream.engine.records import Records
+    from banditstream.features.encoders import stated_encoders
     from banditstream.kafka.link import KafkaLink
     from banditstream.kafka.snapshot import Snapshot
     from banditstream.recording.folder import ROLES
@@ -49,6 +50,7 @@ def command(
     from banditstream.settings.sections import Role
 
     settings = start(config)
+    arm_encoder = stated_encoders(settings)[1]
     check_unused(folder)
     with closing(KafkaLink(settings.kafka)) as link:
         # Effects before their causes, so that every recorded outcome has its decision and impression.
@@ -61,7 +63,15 @@ def command(
                     yield records
 
             now_ms = time.time_ns() // 1_000_000
-            manifest = record(read, folder, now_ms, since_ms=since, until_ms=until, compress=compress)
+            manifest = record(
+                read,
+                folder,
+                now_ms,
+                since_ms=since,
+                until_ms=until,
+                compress=compress,
+                arm_encoder=arm_encoder,
+            )
     if as_json:
         print_json(msgspec.to_builtins(manifest))
     else:

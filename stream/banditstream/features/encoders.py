@@ -169,6 +169,13 @@ def encoders(settings: Settings) -> tuple[Encoder, Encoder]:
     return context, arm
 
 
+def stated_encoders(settings: Settings | None) -> tuple[Encoder | None, Encoder | None]:
+    """The encoders of contexts and of arm features, if the settings describe any."""
+    if settings and (settings.features.file or settings.features.context or settings.model.context_dim):
+        return encoders(settings)
+    return None, None
+
+
 def meaning(encoder: Encoder | None) -> str:
     """What a trained policy remembers of its encoder: nothing, if the vectors came as they were."""
     return "" if encoder is None or encoder.plain else encoder.fingerprint

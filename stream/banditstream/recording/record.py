@@ -9,9 +9,11 @@ import numpy as np
 
 from banditstream.arrays import Ints
 from banditstream.engine.events import Arm, decode, parse_time
+from banditstream.engine.pool import listing_of
 from banditstream.engine.records import Records, Rejected, dead_letters
 from banditstream.engine.text import json_column
 from banditstream.errors import InputError
+from banditstream.features.encoders import Encoder, Ignored
 from banditstream.files import drafting
 from banditstream.recording.folder import (
     MANIFEST,
@@ -48,11 +50,15 @@ def record(
     since_ms: int | None = None,
     until_ms: int | None = None,
     compress: bool = False,
+    arm_encoder: Encoder | None = None,
 ) -> Manifest:
-    """Save the impressions from `since_ms` up to `until_ms`, and all that belongs to them."""
+    """Save the impressions from `since_ms` up to `until_ms`, and all that belongs to them.
+
+    `arm_encoder` tells which arm records the workers refused, and so what the pool was at `since_ms`.
+    """
     check_unused(folder)
     manifest = Manifest(VERSION, now_ms, since_ms, until_ms)
-    span = _Span(since_ms or 0, until_ms or NEVER) if since_ms or until_ms else None
+    span = _Span(since_ms or 0, until_ms or NEVER, arm_encoder or Ignored()) if since_ms or until_ms else None
     with drafting(folder) as draft:
         for role in ROLES:
             batches = (_entries(role, records, now_ms) for records in read(role))
@@ -108,8 +114,8 @@ def _unusual_entry(role: Role, records: Records, row: int, stamp_ms: int) -> _En
 class _Span:
     """Selects by time. It must see the impressions before the clicks, and keeps 8 bytes for each."""
 
-    def __init__(self, since_ms: int, until_ms: int) -> None:
-        self._since_ms, self._until_ms = since_ms, until_ms
+    def __init__(self, since_ms: int, until_ms: int, arm_encoder: Encoder) -> None:
+        self._since_ms, self._until_ms, self._arm_encoder = since_ms, until_ms, arm_encoder
         self._keys: list[Ints] = [np.zeros(0, np.int64)]
 
     def select(self, role: Role, batches: Iterable[list[_Entry]]) -> Iterator[list[_Entry]]:
@@ -145,13 +151,11 @@ class _Span:
                     continue
                 try:
                     arm = decode(Arm, entry.line)
-                    gone = arm.retired or (
-                        arm.expires is not None and parse_time(arm.expires) <= self._since_ms
-                    )
+                    listing = listing_of(arm, self._arm_encoder)
                 except InputError:
                     continue  # it left the arm as it was
                 pool[str(arm.id)] = entry
-                if gone:
+                if listing is None or (listing.expires_ms or NEVER) <= self._since_ms:
                     del pool[str(arm.id)]
         yield [*pool.values(), *changes]
 

@@ -2,18 +2,10 @@
 
 from collections.abc import Sequence
 
-from banditstream.features.encoders import Encoder, Named, Value, Vectors, encoders
+from banditstream.features.encoders import Encoder, Named, Value, Vectors
 from banditstream.features.schema import propose
-from banditstream.settings import Settings
 
 Schema = dict[str, object]
-
-
-def stated_encoders(settings: Settings | None) -> tuple[Encoder | None, Encoder | None]:
-    """The encoders of contexts and of arm features, if the settings describe any."""
-    if settings and (settings.features.file or settings.features.context or settings.model.context_dim):
-        return encoders(settings)
-    return None, None
 
 
 def fitting_encoder(samples: Sequence[Value], side: str) -> tuple[Encoder | None, Schema | None]:

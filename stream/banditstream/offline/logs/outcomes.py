@@ -15,10 +15,11 @@ from banditstream.arrays import Floats, Ints
 from banditstream.engine.events import Features, Time
 from banditstream.engine.pool import pool_version
 from banditstream.errors import InputError
+from banditstream.features.encoders import stated_encoders
 from banditstream.files import plain_or_gzip
 from banditstream.offline.logs.arm_history import ArmHistory, pools_over_time
 from banditstream.offline.logs.batch import Batch, Pools
-from banditstream.offline.logs.encoding import fitting_encoder, stated_encoders
+from banditstream.offline.logs.encoding import fitting_encoder
 from banditstream.offline.logs.files import json_lines
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 from banditstream.offline.logs.times import times_ms

@@ -11,8 +11,8 @@ import polars as pl
 from banditstream import tables
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
+from banditstream.features.encoders import stated_encoders
 from banditstream.offline.logs.batch import Batch, Pools
-from banditstream.offline.logs.encoding import stated_encoders
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 from banditstream.offline.logs.table_features import TableFeatures, other_columns
 from banditstream.offline.logs.table_file import LINE, TableFile, listed

@@ -105,3 +105,16 @@ def test_lists_of_labels_get_a_proposal_and_other_lists_are_refused(tmp_path):
         list(opened(csv(tmp_path, '[{"a": 1}]'), HASHED))
     with pytest.raises(InputError, match="column 'x' holds"):
         list(opened(parquet(tmp_path, [[{"a": 1}]]), HASHED))
+
+
+@pytest.mark.parametrize("flags", [[True, False, None], ["TRUE", "no", "NA"]])
+def test_a_column_of_booleans_is_proposed_as_one_that_takes_events_too(tmp_path, flags):
+    frame = pl.DataFrame({"arm": "a", "reward": 1, "city": "Lima", "flag": flags})
+    frame.write_csv(tmp_path / "log.csv")
+    frame.write_parquet(tmp_path / "log.parquet")
+    expected, _ = Named({"city": ["Lima"], "flag": "boolean"}).encode(
+        [{"city": "Lima", "flag": flag} for flag in (True, False, None)]
+    )
+    for log in map(opened, tmp_path.glob("log.*")):
+        assert log.schema["flag"] == "boolean"
+        assert next(iter(log)).contexts.tolist() == expected.tolist()

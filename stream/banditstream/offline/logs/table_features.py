@@ -38,6 +38,9 @@ class TableFeatures:
             self._numeric = {name for name in self.columns if _mostly_numbers(file, sample, name)}
             if len(self._numeric) < len(self.columns):
                 objects = self._objects(file, sample, Counter())
+                for name in (name for name in self._numeric if file.holds_booleans(sample, name)):
+                    for each in objects:
+                        each[name] = None if each[name] is None else bool(each[name])
                 encoder, self.schema = fitting_encoder(objects, side)
                 for name in self.columns:
                     if name not in (self.schema or ()) and any(_has_items(each[name]) for each in objects):

@@ -98,6 +98,10 @@ class TableFile:
         values[rows] = np.array([meanings[cell] for cell in cells], np.float64)
         return values, [int(row) for row, cell in zip(rows, cells, strict=True) if meanings[cell] is None]
 
+    def holds_booleans(self, frame: pl.DataFrame, name: str) -> bool:
+        cells = self.ids(frame, name).drop_nulls().unique()
+        return all(cell.casefold() in _TRUTH or tables.is_missing(cell) for cell in cells)
+
     def _rare_number(self, cell: str) -> float | None:
         return np.nan if tables.is_missing(cell) else _TRUTH.get(cell.casefold(), self.layout.number(cell))
 

@@ -6,7 +6,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from banditstream import LinUCB
-from banditstream.errors import InputError
+from banditstream.errors import InputError, SettingsError
 from banditstream.features.encoders import Ignored, Vectors, checksum
 from banditstream.offline.evaluation import evaluate
 from banditstream.offline.logs import LogOptions, open_log
@@ -79,3 +79,17 @@ def test_a_model_from_the_library_is_used_with_a_warning(tmp_path, use):
 
 def test_the_checksum_that_stored_models_hold_does_not_change():
     assert checksum(Vectors(3), Ignored()) == zlib.crc32(b"vector:3 none")
+
+
+def test_the_library_keeps_what_a_model_was_learned_with(tmp_path):
+    path = replayed(tmp_path, named(), FLAGS)
+    (tmp_path / "other").mkdir()
+    model, other = LinUCB(2, 2), LinUCB.load(replayed(tmp_path / "other", named(arm="y"), FLAGS))
+    model.merge(LinUCB.load(path))
+    model.save(path)
+    with pytest.raises(InputError, match="other"):
+        load(path, named(arm="y"))
+    with pytest.raises(InputError, match="the model was learned with other"):
+        evaluate(open_log(tmp_path, options=LogOptions(settings=named())), {"m": other})
+    with pytest.raises(SettingsError, match="cannot merge"):
+        model.merge(other)

@@ -53,6 +53,7 @@ class LinUCB:
         self.spec = ModelSpec(
             context_dim, arm_dim, "linucb", alpha, ridge, shared_ridge, half_life_s=half_life_s, seed=seed
         )
+        self.encoding: int | None = None  # a checksum of the feature settings, if a worker learned it
         self._ledger = Ledger(self.spec)
         self._shape = (self.spec.context_dim,)
         self._now_s: float | None = None
@@ -174,7 +175,10 @@ class LinUCB:
         """Add what another model with the same settings has learned, as if this one had seen it too."""
         if dataclasses.replace(other.spec, seed=self.spec.seed) != self.spec:
             raise SettingsError(f"models with different settings cannot merge: {self.spec} and {other.spec}")
+        if len({self.encoding, other.encoding} - {None}) > 1:
+            raise SettingsError("models that were learned with different [features] settings cannot merge")
         self._books().check_merge(other._books())
+        self.encoding = other.encoding if self.encoding is None else self.encoding
         if other._now_s is not None:
             self.advance(other._now_s)
         self._edit().merge(other._books(), other._fading(self._now_s))
@@ -238,6 +242,8 @@ class LinUCB:
     def save(self, path: str | PathLike[str]) -> None:
         """Write a versioned file without pickle, atomically."""
         extras = {"ids": self._pool().ids, "draws": self._state[DRAWS], "now_s": self._now_s}
+        if self.encoding is not None:
+            extras["features"] = self.encoding
         write_model(Path(path), self.spec, self._books().totals(), extras)
 
     @classmethod
@@ -245,6 +251,7 @@ class LinUCB:
         spec, totals, header = read_model(Path(path))
         model = cls._restored(spec, totals, header["ids"])
         model._state[DRAWS], model._now_s = header["draws"], header["now_s"]
+        model.encoding = header.get("features")
         return model
 
     @classmethod

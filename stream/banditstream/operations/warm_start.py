@@ -46,7 +46,7 @@ class WarmStart:
         spec, totals, header = read_model(path)
         self._check_dimensions(str(path), spec.context_dim, spec.arm_dim)
         fix = "import a recording's outcomes instead, which are encoded afresh"
-        check_features(path, header, *encoders(self._settings), fix)
+        check_features(str(path), header.get("features"), *encoders(self._settings), fix)
         Archive(spec, totals.archive)  # refuses one that would stop every worker
         as_of_ms = self._now_ms if header["now_s"] is None else round(header["now_s"] * 1000)
         (weight,) = self._weights(np.array([as_of_ms]))

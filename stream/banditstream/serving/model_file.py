@@ -1,8 +1,6 @@
 """An engine's model as a file for `LinUCB.load`, which also says what its columns mean."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import structlog
 
@@ -20,19 +18,18 @@ def save_model(engine: Engine, path: Path) -> None:
     write_model(path, model.spec, totals, extras)
 
 
-def check_features(path: Path, header: Mapping[str, Any], context: Encoder, arm: Encoder, fix: str) -> None:
-    """Raises `InputError`, ending in `fix`, if the model was learned with other encoders.
+def check_features(name: str, encoding: int | None, context: Encoder, arm: Encoder, fix: str) -> None:
+    """Raises `InputError`, ending in `fix`, if a model's `encoding` is not that of these encoders.
 
-    A file from `LinUCB.save` knows only vectors, so it passes.
+    A model that was made in the library has none, so it passes.
     """
-    if "features" in header:
-        if header["features"] != checksum(context, arm):
-            raise InputError(
-                f"{path} was learned with other [features] settings, so its columns mean something else: "
-                + fix
+    if encoding is None:
+        if meaning(context) or (arm.dim and meaning(arm)):
+            structlog.get_logger().warning(
+                "the model names no [features] settings, so the meaning of its columns cannot be checked",
+                model=name,
             )
-    elif meaning(context) or (arm.dim and meaning(arm)):
-        structlog.get_logger().warning(
-            "the model names no [features] settings, so the meaning of its columns cannot be checked",
-            path=str(path),
+    elif encoding != checksum(context, arm):
+        raise InputError(
+            f"{name} was learned with other [features] settings, so its columns mean something else: {fix}"
         )

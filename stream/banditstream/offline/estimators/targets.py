@@ -11,11 +11,9 @@ from scipy.special import softmax
 
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
-from banditstream.features.encoders import Encoder, Ignored, Named, Vectors, meaning
+from banditstream.features.encoders import Encoder, Ignored, Named, Vectors, meaning, stated_encoders
 from banditstream.model import LinUCB
-from banditstream.model.storage import read_model
 from banditstream.offline.logs import Batch, Log
-from banditstream.offline.logs.encoding import stated_encoders
 from banditstream.serving import Origin, Policy, is_policy_file, load_policy
 from banditstream.serving.model_file import check_features
 
@@ -107,8 +105,12 @@ class _Scoring(Target):
 class Greedy(_Scoring):
     """A LinUCB model as the deploy bucket serves it: slots in order of the mean, and ties at random."""
 
-    def __init__(self, model: LinUCB, log: Log) -> None:
-        _check_sizes("the model", model.spec.context_dim, model.spec.arm_dim, log)
+    def __init__(self, model: LinUCB, log: Log, name: str = "the model") -> None:
+        spec, (context, arm) = model.spec, _encoders_of(log)
+        _check_sizes("the model", spec.context_dim, spec.arm_dim, log)
+        arm = (arm or Vectors(spec.arm_dim)) if spec.arm_dim else Ignored()
+        fix = "give --config the settings that it was learned with"
+        check_features(name, model.encoding, context or Vectors(spec.context_dim), arm, fix)
         self._model = LinUCB.from_totals(model.spec, model.totals())
         self._own = set(self._model.arms)
 
@@ -174,13 +176,7 @@ def load_target(path: Path, log: Log) -> Target:
     """A file from `train`, or a model file. Raises `InputError` if it was learned on other features."""
     if is_policy_file(path):
         return Trained(load_policy(path), log)
-    target = Greedy(LinUCB.load(path), log)
-    spec, _, header = read_model(path)
-    context, arm = _encoders_of(log)
-    arm = (arm or Vectors(spec.arm_dim)) if spec.arm_dim else Ignored()
-    fix = "give --config the settings that it was learned with"
-    check_features(path, header, context or Vectors(spec.context_dim), arm, fix)
-    return target
+    return Greedy(LinUCB.load(path), log, str(path))
 
 
 def origin_of(log: Log) -> Origin:

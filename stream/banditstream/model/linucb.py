@@ -179,7 +179,7 @@ class LinUCB:
             raise SettingsError("models that were learned with different [features] settings cannot merge")
         self._books().check_merge(other._books())
         self.encoding = other.encoding if self.encoding is None else self.encoding
-        if other._now_s is not None:
+        if other._now_s is not None and self.spec.half_life_s:
             self.advance(other._now_s)
         self._edit().merge(other._books(), other._fading(self._now_s))
 

@@ -29,7 +29,7 @@ class _Solution:
         self.inverses = invert(grams + self.ridge)  # C
         self.carried = self.inverses @ self.ridge  # N = CΛ: how much of the shared estimate an arm keeps
         self.theta = np.einsum("aij,aj->ai", self.inverses, b)
-        self.deviations, self.covariances = self.theta, self.inverses
+        self.deviations, self._hybrid = self.theta, m > 0
         if m:
             precision, target = self.shared_terms(features, slice(None))
             precision += archive.precision[:, :m, :, :m]
@@ -40,13 +40,17 @@ class _Solution:
             predicted = features @ self.beta.T
             self.theta = self.theta + np.einsum("aij,aj->ai", self.carried, predicted)
             self.deviations = self.theta - predicted
-            self.covariances = self._widened(self.carried)
+
+    def covariances(self, live: int) -> Floats:
+        """Q of the first arms."""
+        return self._widened(self.carried[:live])
+
+    def deviation_covariances(self) -> Floats:
+        return self._widened(self.carried - np.eye(len(self.ridge)))
 
     def _widened(self, by: Floats) -> Floats:
-        return np.asarray(self.inverses + by @ self.shared_by_arm @ by.transpose(0, 2, 1))
-
-    def deviation_covariances(self, hybrid: bool) -> Floats:
-        return self._widened(self.carried - np.eye(len(self.ridge))) if hybrid else self.inverses
+        own = self.inverses[: len(by)]
+        return own + by @ self.shared_by_arm[: len(by)] @ by.transpose(0, 2, 1) if self._hybrid else own
 
     def shared_terms(self, features: Floats, arms: Ints | slice) -> tuple[Floats, Floats]:
         """These arms' terms of A₀, as (d, m, d, m), and of b₀, as (d, m)."""
@@ -97,7 +101,7 @@ class Posterior:
         if self._spec.tunes_shared_prior:
             evidence[:OWN] = scales.shared_evidence(self._prior, solution.beta, solution.by_pair)
         if self._spec.ridge is None:
-            covariances = solution.deviation_covariances(self._features.shape[1] > 0)
+            covariances = solution.deviation_covariances()
             self._evidence = scales.own_evidence(self._prior, solution.deviations, covariances)
             evidence[OWN] = self._archive.evidence + self._evidence.sum(axis=0)
         return evidence
@@ -113,12 +117,12 @@ class Posterior:
             dim = self._spec.context_dim
             grams = means.grams + to_squares(self.rows[:, columns(dim).open_gram], dim)
             widths = _Solution(self._prior, grams, means.b, self._features, self._archive)
-        return new_state(means.theta[: self._live], widths.covariances[: self._live], alpha)
+        return new_state(means.theta[: self._live], widths.covariances(self._live), alpha)
 
     def learning_state(self) -> Floats:
         """A state that rank-one updates can also keep current. Open windows are left out."""
         solution, live, (d, m) = self._solution, self._live, (self._spec.context_dim, self._features.shape[1])
-        state = new_state(solution.theta[:live], solution.covariances[:live], self.alpha, m)
+        state = new_state(solution.theta[:live], solution.covariances(live), self.alpha, m)
         if m:
             # The kernels hold Λβ in place of β, which keeps Λ out of every update.
             covariance = solution.shared_covariance

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from banditstream.arrays import Floats
-from banditstream.model.linalg import invert
 from banditstream.model.spec import ModelSpec
 from banditstream.model.statistics import COUNT, REWARD, SQUARES, columns, unpack
 
@@ -106,16 +105,22 @@ class Scales:
 
     def own_evidence(self, prior: Prior, deviations: Floats, covariances: Floats) -> Floats:
         """Each arm's evidence, given its fitted deviation (arms, d) and that one's covariance."""
-        explained = (invert(prior.terms.sum(axis=0)) - covariances).reshape(-1, prior.terms[0].size)
         squares = np.einsum("kaj,aj->ak", deviations @ self._penalties, deviations)
-        determined = explained @ prior.terms.reshape(2, -1).T
-        return np.stack([squares, np.maximum(determined, 0.0)], axis=-1)
+        unknown = covariances.reshape(-1, prior.terms[0].size) @ prior.terms.reshape(2, -1).T
+        return _evidence(squares, self._coefficients(prior.ratios[OWN]) - unknown)
 
     def shared_evidence(self, prior: Prior, beta: Floats, covariance: Floats) -> Floats:
         """The evidence in β (d, m), whose covariance is by pairs: (m², d²)."""
-        ratios, (d, m) = prior.ratios[:OWN], beta.shape
+        ratios = prior.ratios[:OWN]
         squares = self._arm_penalties @ (beta.T @ self._penalties @ beta).reshape(2, -1).T
-        levels = self._overlap / (self._overlap + ratios[:, :1] / ratios[:, 1:])
-        coefficients = np.hstack([levels, d - levels]) * [[1], [m - 1]]
         unknown = self._arm_penalties @ covariance @ self._penalties.reshape(2, -1).T / ratios
-        return np.stack([squares, np.maximum(coefficients - unknown, 0.0)], axis=-1)
+        return _evidence(squares, self._coefficients(ratios) * [[1], [self._spec.arm_dim]] - unknown)
+
+    def _coefficients(self, ratios: Floats) -> Floats:
+        """How many of d coefficients a prior of levels and slopes governs through each of the two."""
+        levels = self._overlap / (self._overlap + ratios[..., :1] / ratios[..., 1:])
+        return np.concatenate([levels, self._spec.context_dim - levels], axis=-1)
+
+
+def _evidence(squares: Floats, determined: Floats) -> Floats:
+    return np.concatenate([squares[..., None], np.maximum(determined, 0.0)[..., None]], axis=-1)

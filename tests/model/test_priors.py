@@ -1,7 +1,9 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
-from banditstream.model import LinUCB, ModelSpec
+from banditstream.model import LinUCB, ModelSpec, posterior
 from banditstream.model.posterior import Posterior
 from banditstream.simulate.world import Site
 from benchmarks.regret import ours, regret
@@ -76,3 +78,21 @@ def test_the_prior_widens_only_where_the_rewards_vary(part):
     ratios = Posterior(ModelSpec(5, 4), totals_of(v, np.c_[np.ones(count), x], arms, rewards))._prior.ratios
     others = np.delete(ratios.ravel(), [0, 2 * part[0] + part[1]])
     assert 0.02 < ratios[part] < 0.25 and others.max() < 0.1 * ratios[part]
+
+
+def test_tuned_values_are_kept_for_an_eighth_more_outcomes_but_never_by_score(monkeypatch):
+    rng = np.random.default_rng(0)
+    contexts, arms, rewards = rng.random((20_000, 3)), rng.integers(4, size=20_000), rng.random(20_000)
+    model = LinUCB(3)
+    for arm in range(4):
+        model.add_arm(arm)
+    tunings = Mock(wraps=posterior.Scales)
+    monkeypatch.setattr(posterior, "Scales", tunings)
+    counts = []
+    for part in np.split(np.arange(20_000), [16_000, 17_000, 17_900, 19_000]):
+        model.learn_batch(contexts[part], arms[part], rewards[part])
+        model.choose_batch(contexts[:5])
+        counts.append(tunings.call_count)
+    assert counts == [1, 1, 1, 2, 2]
+    afresh = LinUCB.from_totals(model.spec, model.totals())
+    np.testing.assert_array_equal(model.score(contexts[:5]), afresh.score(contexts[:5]))

@@ -17,7 +17,7 @@ from banditstream.model import checks, kernels, statistics
 from banditstream.model.kernels import ALPHA, DRAWS, ROOM, SEED, Replayed, choose_one, learn_one
 from banditstream.model.lanes import WIDTH
 from banditstream.model.ledger import Ledger
-from banditstream.model.posterior import Posterior
+from banditstream.model.posterior import Posterior, Tuning
 from banditstream.model.roster import Arm, Roster, as_arm
 from banditstream.model.spec import ModelSpec, Totals
 from banditstream.model.storage import read_model, write_model
@@ -28,7 +28,6 @@ _NOBODY = np.empty(0, np.int64)
 _FLOAT = np.dtype(np.float64)
 _JOURNAL_LINES = 1024
 _REFACTOR_EVERY = 32_768  # rank-one updates, for each 64 arms
-_RETUNE_AFTER = 0.125  # the growth in outcomes after which tuned values are estimated again
 
 
 class LinUCB:
@@ -58,6 +57,8 @@ class LinUCB:
         self._shape = (self.spec.context_dim,)
         self._now_s: float | None = None
         self._warned = False
+        self._tuning: Tuning | None = None
+        self._tuned_at_solve = False  # or else the last solve kept an earlier tuning
         # Single outcomes wait here, and enter the statistics together.
         self._journal, self._lines = np.empty((_JOURNAL_LINES, self.spec.context_dim + 2)), 0
         self._state = np.zeros(WIDTH)
@@ -151,7 +152,7 @@ class LinUCB:
         values = checks.vector("rewards", rewards, len(x))
         statistics.add_outcomes(self._ledger.rows, positions, x, values, np.ones(len(x)))
         if expected:
-            statistics.add_open(self._edit().rows, positions, x, -1.0)
+            statistics.add_open(self._edit(retune=False).rows, positions, x, -1.0)
         elif len(x) <= min(self._state[ROOM], 512 + len(self._ledger.rows) * x.shape[1] // 16):
             kernels.learn_many(self._state, x.ravel(), positions, values)
         else:
@@ -160,7 +161,7 @@ class LinUCB:
     def expect(self, contexts: ArrayLike, arms: Arms) -> None:
         """Open a window for each shown arm whose reward is not known yet. Widths narrow now; means wait."""
         x, positions = self._events(contexts, arms)
-        statistics.add_open(self._edit().rows, positions, x, 1.0)
+        statistics.add_open(self._edit(retune=False).rows, positions, x, 1.0)
 
     def advance(self, now_s: float) -> None:
         """Move event time on, so that what has been learned fades by `half_life_s`. It never goes back."""
@@ -300,9 +301,11 @@ class LinUCB:
             self._books().tidy()
         return self._ledger.roster
 
-    def _edit(self) -> Ledger:
+    def _edit(self, retune: bool = True) -> Ledger:
         """The ledger, for a change that rank-one updates cannot follow."""
         self._state[ROOM] = -1
+        if retune:
+            self._tuning = None
         return self._books()
 
     def _solved(self, retune: bool = False) -> Floats:
@@ -311,15 +314,19 @@ class LinUCB:
         With `retune`, tuned values are brought fully up to date, so the order of outcomes leaves no trace.
         """
         room = self._state[ROOM]
-        if room >= 0 and not (retune and self.spec.tunes_itself and room != self._full_room):
+        if retune and self.spec.tunes_itself and not (self._tuned_at_solve and room == self._full_room):
+            self._tuning = None
+        elif room >= 0:
             return self._state
-        posterior, live = Posterior(self.spec, self._books().totals()), self._ledger.roster.live
+        posterior, live = Posterior(self.spec, self._books().totals(), self._tuning), self._ledger.roster.live
+        self._tuned_at_solve = posterior.tuning is not self._tuning
         if self._ledger.rows[:, statistics.OPEN].any():
             state, self._full_room = posterior.scoring_state(posterior.alpha), 0
         else:
             state, self._full_room = posterior.learning_state(), _REFACTOR_EVERY * (1 + live // 64)
         if self.spec.tunes_itself:
-            self._full_room = min(self._full_room, int(_RETUNE_AFTER * posterior.outcomes))
+            self._tuning = posterior.tuning
+            self._full_room = min(self._full_room, int(self._tuning.room(posterior.outcomes)))
         state[ROOM], state[SEED], state[DRAWS] = (
             self._full_room if live else -1,
             self._state[SEED],

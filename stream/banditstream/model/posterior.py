@@ -1,5 +1,7 @@
 """Solve the model from its statistics, with LAPACK. docs/mathematics.md has the same symbols."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from banditstream.arrays import Floats, Ints
@@ -12,6 +14,7 @@ from banditstream.model.state import new_state, set_shared
 from banditstream.model.statistics import COUNT, OPEN, clear_open, columns, to_squares, unpack
 
 _EVIDENCE_ROUNDS = 3
+_RETUNE_AFTER = 0.125  # the growth in outcomes after which tuned values are estimated again
 
 
 def _pairs(features: Floats) -> Floats:
@@ -66,20 +69,31 @@ class _Solution:
         return precision.reshape(d, d, m, m).transpose(0, 2, 1, 3).copy(), target
 
 
-class Posterior:
-    """A model solved from totals: means from outcomes alone, and widths from open windows as well."""
+class Tuning(NamedTuple):
+    """Tuned values, and the number of outcomes that they were estimated from."""
 
-    def __init__(self, spec: ModelSpec, totals: Totals) -> None:
+    prior: Prior
+    alpha: float
+    outcomes: float
+
+    def room(self, outcomes: float) -> float:
+        """How many more outcomes they will serve for."""
+        return (1 + _RETUNE_AFTER) * self.outcomes - outcomes
+
+
+class Posterior:
+    """A model solved from totals: means from outcomes alone, and widths from open windows as well.
+
+    An `earlier` tuning of the same arms is kept while it has room, which saves the evidence rounds.
+    """
+
+    def __init__(self, spec: ModelSpec, totals: Totals, earlier: Tuning | None = None) -> None:
         self._spec, self._live = spec, totals.live
         self._archive = archive = Archive(spec, totals.archive, int(totals.row_slot.max(initial=0)) + 1)
         self.rows, self.slot_effects, self._slot_parts = merge_slots(totals, spec.context_dim, archive)
         pooled = self.rows.sum(axis=0) + archive.row
         self.outcomes = float(pooled[COUNT])
         self._extended = np.concatenate([totals.features, np.ones((len(totals.arms), 1))], axis=1)
-        moments = archive.feature_moments + np.stack([self._extended, self._extended**2]).sum(axis=1)
-        scales = Scales(spec, pooled, moments)
-        self.alpha = scales.alpha
-
         self._features = self._extended[:, : spec.arm_dim + spec.tunes_shared_prior]
         if not self.outcomes and spec.tunes_shared_prior:
             self._features = self._features * (np.arange(spec.arm_dim + 1) == spec.arm_dim)
@@ -87,13 +101,23 @@ class Posterior:
         # as evenly as counting open windows would, and gives every arm support in the log.
         self.counts_open = bool(self.outcomes or (self._features != self._features[:1]).any())
 
-        grams, b = unpack(self.rows, spec.context_dim)
-        self._evidence = np.zeros((len(b), 2, 2))
-        self._prior = scales.prior(None)
-        self._solution = _Solution(self._prior, grams, b, self._features, archive)
-        for _ in range(_EVIDENCE_ROUNDS if spec.tunes_priors and self.outcomes else 0):
-            self._prior = scales.prior(self._weigh(scales))
-            self._solution = _Solution(self._prior, grams, b, self._features, archive)
+        self._grams, self._b = unpack(self.rows, spec.context_dim)
+        self._evidence = np.zeros((len(self.rows), 2, 2))
+        if earlier and earlier.room(self.outcomes) > 0:
+            self._solve(earlier.prior)
+            self.tuning = earlier
+        else:
+            moments = archive.feature_moments + np.stack([self._extended, self._extended**2]).sum(axis=1)
+            scales = Scales(spec, pooled, moments)
+            self._solve(scales.prior(None))
+            for _ in range(_EVIDENCE_ROUNDS if spec.tunes_priors and self.outcomes else 0):
+                self._solve(scales.prior(self._weigh(scales)))
+            self.tuning = Tuning(self._prior, scales.alpha, self.outcomes)
+        self.alpha = self.tuning.alpha
+
+    def _solve(self, prior: Prior) -> None:
+        self._prior = prior
+        self._solution = _Solution(prior, self._grams, self._b, self._features, self._archive)
 
     def _weigh(self, scales: Scales) -> Floats:
         """All the evidence in the latest solution. Each arm's part is kept, for when it is folded."""

@@ -96,3 +96,14 @@ def test_tuned_values_are_kept_for_an_eighth_more_outcomes_but_never_by_score(mo
     assert counts == [1, 1, 1, 2, 2]
     afresh = LinUCB.from_totals(model.spec, model.totals())
     np.testing.assert_array_equal(model.score(contexts[:5]), afresh.score(contexts[:5]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_only_shared_ridge_given_every_arm_is_tried_however_high_the_rewards(seed):
+    rng, model = np.random.default_rng(seed), LinUCB(1, 2, shared_ridge=1, seed=seed)
+    for arm in range(8):
+        model.add_arm(arm, 0.1 * rng.normal(size=2))
+    for _ in range(400):
+        arm = model.choose([1])
+        model.learn([1], arm, 30 + arm + rng.normal())
+    assert model.choose([1]) == 7

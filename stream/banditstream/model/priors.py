@@ -21,7 +21,7 @@ _GUESS_WEIGHT = 2.0  # and that counts as this many well-measured coefficients
 _MEAN_REWARD = 10.0  # the same for the common level, which must reach the mean however little that varies
 _DOUBT = 0.05  # the search starts wider by this times the noise, since too narrow a start confirms itself
 _CLEAR = 0.05  # arms whose variance passes this times the noise differ clearly
-_WIDEST = 3.0  # an arm's own variances never pass this times the noise
+_WIDEST = 3.0  # the most that an arm's own variances can be, over the noise
 _RAREST = 1e-3  # the least odds, so that rewards which average zero still get a prior
 
 OWN = 2  # the last row of evidence and ratios; the two before it are shared
@@ -77,6 +77,8 @@ class Scales:
         odds = max((row[REWARD] / max(row[COUNT], 1e-300)) ** 2 / self.noise, _RAREST)  # of a click
         self._guess = _GUESSES * max(min(odds, 1 / odds), _RAREST)
         self._mean_reward = _MEAN_REWARD * odds
+        # A given shared prior has no common level, so each arm's own may have to reach the mean.
+        self._least_level = 0.0 if spec.tunes_shared_prior else odds - 1
 
     def prior(self, evidence: Floats | None) -> Prior:
         """Without evidence, the prior that the search for it starts from."""
@@ -100,6 +102,7 @@ class Scales:
         # Shrinking pays while noise dominates. Past that, the error is the model's own, which a wide
         # prior guards against: it keeps exploring where a straight line has written an arm off.
         ratios[OWN] = np.minimum(ratios[OWN] * (1 + (ratios[OWN].sum() / _CLEAR) ** 2), _WIDEST)
+        ratios[OWN, 0] = max(ratios[OWN, 0], self._least_level)
         ratios[0, 0] = self._mean_reward
         return ratios
 

@@ -176,6 +176,18 @@ def test_slots_are_measured_when_gains_and_losses_cancel_or_all_are_losses(seed,
     np.testing.assert_allclose(Posterior(ModelSpec(2), totals).slot_effects, effects, rtol=0.1)
 
 
+def test_one_small_refund_does_not_change_how_slots_are_measured():
+    rng, count = np.random.default_rng(0), 1000
+    users, slots = rng.integers(2, size=(2, count))
+    arms = np.where(rng.random(count) < 0.9, users ^ slots, 1 - (users ^ slots))
+    rewards = 1.0 * (rng.random(count) < np.where(arms == users, 0.2, 0.02) * 0.6**slots)
+    arms[0], effects = 2, []
+    for rewards[0] in (0, -0.01):
+        totals = totals_of(np.empty((3, 0)), np.c_[np.ones(count), users], arms, rewards, slots)
+        effects.append(Posterior(ModelSpec(2), totals).slot_effects[1])
+    assert effects[1] == pytest.approx(effects[0], rel=0.01)
+
+
 @pytest.mark.parametrize("means", [(20, 30, 10), (-0.5, -0.1, -0.3)])
 def test_beta_thompson_finds_the_best_arm_when_rewards_are_not_clicks(means):
     arms = np.arange(6000) % 3

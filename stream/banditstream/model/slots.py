@@ -14,7 +14,7 @@ from banditstream.model.spec import Totals
 from banditstream.model.statistics import COUNT, REWARD, SQUARES, add_rows, columns, unpack
 
 _PRIOR_REWARDS = 2.0  # this many typical rewards say that a slot is as good as the one above
-_CANCELLED = 1000.0  # rewards of both signs cancel if their sum tells less than this many clicks would
+_CANCELLED = 100.0  # rewards of both signs cancel if their sum tells less than this many clicks would
 _RANGE = (0.01, 100.0)
 
 
@@ -26,13 +26,14 @@ def merge_slots(totals: Totals, dim: int, archive: Archive) -> tuple[Floats, Flo
     """
     archived = archive.slot_rewards
     effects, parts = np.ones(len(archived)), np.zeros((len(totals.arms), len(archived), 2))
-    merged, earnings = _sum(totals, 0), totals.rows[:, REWARD]
+    merged = _sum(totals, 0)
     count, reward, squares = (totals.rows[:, at].sum() + archive.row[at] for at in (COUNT, REWARD, SQUARES))
-    cancelled = reward**2 < _CANCELLED * squares and earnings.min(initial=0) < 0 < earnings.max(initial=0)
+    cancelled = reward**2 < _CANCELLED * squares and _has_both_signs(totals)
     for slot in range(1, len(archived)):
         rows = _sum(totals, slot)
         if cancelled:
-            parts[:, slot], typical = _by_squares(merged, rows), squares / count**0.5
+            # In units of reward, and light enough that folded parts give way once rewards stop cancelling.
+            parts[:, slot], typical = _by_squares(merged, rows) / squares**0.5, (squares / count) ** 0.5
         else:
             parts[:, slot] = _by_rewards(merged, rows, dim) * np.sign(reward)
             typical = squares / abs(reward) if reward else 1.0
@@ -43,6 +44,12 @@ def merge_slots(totals: Totals, dim: int, archive: Archive) -> tuple[Floats, Flo
         factors[[REWARD, SQUARES]] = factors[columns(dim).b] = effect
         merged += rows * factors
     return merged, effects, parts
+
+
+def _has_both_signs(totals: Totals) -> bool:
+    """Whether the lesser of gains and losses is over a tenth of both, in the sums by arm and slot."""
+    sums = np.bincount(totals.row_slot * len(totals.arms) + totals.row_arm, totals.rows[:, REWARD])
+    return bool(abs(sums.sum()) < 0.8 * np.abs(sums).sum())
 
 
 def _by_rewards(above: Floats, here: Floats, dim: int) -> Floats:

@@ -46,6 +46,7 @@ def assert_as_events(path, field, values):
         ("['a' 'b']", ["a", "b"]),
         ("""["it's", 'a, b']""", ["it's", "a, b"]),
         ("[1.0, true, null]", [1, True]),
+        ("['a', None, nan]", ["a"]),
         ("[deleted]", "[deleted]"),
         ("a, b", "a, b"),
         ("True", True),
@@ -118,3 +119,8 @@ def test_a_column_of_booleans_is_proposed_as_one_that_takes_events_too(tmp_path,
     for log in map(opened, tmp_path.glob("log.*")):
         assert log.schema["flag"] == "boolean"
         assert next(iter(log)).contexts.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("bins", [["(1.5, 2.5]", "[0.5, 1.5]"], ["[0,10)", "[10,20]"]])
+def test_a_closed_bin_is_not_a_list(tmp_path, bins):
+    assert opened(csv(tmp_path, *bins)).schema == {"x": bins}

@@ -141,9 +141,9 @@ class TableFile:
         return InputError(f"{self.path} cannot be read: {str(error).strip().splitlines()[0][:200]}")
 
 
-def listed(cell: str) -> list[str]:
-    """The items of a list in a cell: in quotes, or between spaces, commas, `;` or `|`."""
-    return list(map("".join, _LISTED.findall(cell)))
+def listed(cell: str, absent: Sequence[str] = ()) -> list[str]:
+    """The items of a list in a cell: in quotes, or between spaces, commas, `;` or `|` and not `absent`."""
+    return ["".join(forms) for forms in _LISTED.findall(cell) if forms[-1] not in absent]
 
 
 def _headerless(path: Path, header: Sequence[str]) -> tables.Layout:

@@ -12,6 +12,7 @@ from banditstream.features.schema import Category, Field, label
 from banditstream.offline.logs.table_file import TableFile, listed
 
 _FRACTION = re.compile(r"-?(0|[1-9]\d*)[.,]\d+")
+_HALF_OPEN = r"^(\([-\w.+]+, ?[-\w.+]+]|\[[-\w.+]+, ?[-\w.+]+\))$"
 _QUOTED_LIST = re.compile(r"""\[\s*['"].*]""", re.DOTALL)
 
 
@@ -29,9 +30,10 @@ def labels(
     else:
         column = frame[name].str.strip_chars().replace("", None)
     known = set(map(label, field.values)) if isinstance(field, Category) else set()
+    binned = column.str.contains(_HALF_OPEN).any()  # so [10, 20] is a bin too, and not a list
     values: dict[str | None, Any] = {None: None}
     for cell, count in column.drop_nulls().alias("cell").value_counts().iter_rows():
-        if cell in known:
+        if cell in known or (binned and cell.startswith("[")):
             value = cell
         elif cell.startswith("["):
             value = _list(cell)
@@ -63,7 +65,7 @@ def _list(cell: str) -> Any:
     try:
         return msgspec.json.decode(cell)
     except (msgspec.DecodeError, RecursionError):
-        return listed(cell) if _QUOTED_LIST.fullmatch(cell) else cell
+        return listed(cell, ("None", "nan")) if _QUOTED_LIST.fullmatch(cell) else cell
 
 
 def _untyped(file: TableFile, cell: str, known: Collection[str]) -> str:

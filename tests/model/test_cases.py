@@ -165,6 +165,21 @@ def test_memory_follows_the_live_pool():
     assert len(model.totals().arms) <= 600
 
 
+def test_a_million_arms_leave_a_small_model_that_holds_all_their_outcomes(tmp_path):
+    model, contexts = LinUCB(1, 1, 1, 1, 1), np.ones((200, 1))
+    for arms in np.arange(1_000_000).reshape(-1, 200):
+        for arm in arms.tolist():
+            model.add_arm(arm, [1])
+            if arm >= 200:
+                model.retire_arm(arm - 200)
+        model.learn_batch(contexts, arms, np.full(200, arms[0] < 250_000))
+    model.save(tmp_path / "model")
+    assert (tmp_path / "model").stat().st_size < 100_000
+    model.add_arm("new", [1])
+    # Each arm adds ½ to A₀, and half of its reward to b₀.
+    assert model.score([1])[0][0, -1] == pytest.approx(125_000 / 500_001, rel=1e-9)
+
+
 @either_tuning
 def test_four_merged_shards_equal_one_learner(values):
     contexts, arms, rewards = events(2000, 3, 6)

@@ -2,8 +2,8 @@
 
     python -m benchmarks.regret [DATA] [--cache FILE] [--only NAME ...]
 
-DATA is a folder with uci/letter.csv.gz and uci/mushroom.csv. Each peer plays its whole grid on the
-first seed; its default and its best setting then play the other seeds.
+DATA is a folder with uci/letter.csv.gz and uci/mushroom.csv. Each peer plays its whole grid on
+every seed, and its best setting for each problem is chosen in hindsight.
 """
 
 import argparse
@@ -16,8 +16,6 @@ import numpy as np
 from banditstream.model import ModelSpec
 from benchmarks.regret_players import ContextualBandits, Ours, VowpalWabbit
 from benchmarks.regret_sites import Problem, Result, play, problems
-
-SEEDS = range(5)
 
 # Each grid starts with the peer's default.
 VOWPAL = (
@@ -55,9 +53,9 @@ class Peers:
 
     def default_and_best(self, problem: Problem, peer: str) -> tuple[list[Result], list[Result], object]:
         grid = GRIDS[peer][1]
-        best = max(grid, key=lambda setting: self.result(problem, peer, setting, SEEDS[0]).earned)
-        default, tuned = ([self.result(problem, peer, s, seed) for seed in SEEDS] for s in (grid[0], best))
-        return default, tuned, best
+        played = {each: [self.result(problem, peer, each, seed) for seed in problem.seeds] for each in grid}
+        best = min(grid, key=lambda setting: regret(played[setting]))
+        return played[grid[0]], played[best], best
 
 
 def regret(results: list[Result]) -> float:
@@ -75,14 +73,17 @@ def main() -> None:
     names = [f"{peer} {kind}" for peer in GRIDS for kind in ("default", "best")]
     print("| Problem | banditstream |", " | ".join(names), "| Ours ÷ best peer (by seed) | Best settings |")
     print("|---" * (len(names) + 4) + "|")
+    delayed = []
     for problem in problems(arguments.data):
         if arguments.only and problem.name not in arguments.only:
             continue
-        own = [ours(problem, seed) for seed in SEEDS]
+        own = [ours(problem, seed) for seed in problem.seeds]
         played = [peers.default_and_best(problem, peer) for peer in GRIDS]
         columns = [results for default, tuned, _ in played for results in (default, tuned)]
         rival = min(columns, key=regret)
         ratios = [regret([a]) / regret([b]) for a, b in zip(own, rival, strict=True)]
+        if problem.delay:
+            delayed.append((regret(own), regret(rival)))
         cells = [
             problem.name + " (held out)" * problem.held_out,
             *(f"{regret(results):.3f}" for results in (own, *columns)),
@@ -90,6 +91,9 @@ def main() -> None:
             "; ".join(f"`{best or 'default'}`" for _, _, best in played),
         ]
         print("|", " | ".join(cells), "|", flush=True)
+    if delayed:
+        mine, theirs = np.mean(delayed, axis=0)
+        print(f"\nOver {len(delayed)} delayed sites: {mine:.3f} against {theirs:.3f}, or {mine / theirs:.2f}")
 
 
 if __name__ == "__main__":

@@ -25,9 +25,12 @@ class Problem:
     visits: int
     delay: int = 0  # until a reward is known
     batch: int = 250  # decided together; the pool changes only between batches
-    held_out: bool = field(
-        default=False, repr=False
-    )  # not looked at while banditstream's defaults were chosen
+    held_out: bool = field(default=False, repr=False)  # from the choice of banditstream's defaults
+
+    @property
+    def seeds(self) -> range:
+        """A fixed pool is one draw of arms, whose regret turns on whether the best is written off early."""
+        return range(40 if isinstance(self.world, Site) and math.isinf(self.world.lifetime) else 5)
 
     def source(self, seed: int) -> Source:
         if isinstance(self.world, Site):

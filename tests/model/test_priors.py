@@ -75,7 +75,8 @@ def test_the_prior_widens_only_where_the_rewards_vary(part):
     v -= v.mean(axis=0)
     by_arm = (np.ones((40, 4)), v, rng.normal(size=(40, 4)))[part[0]][arms]
     rewards = 0.1 * (by_arm * (x if part[1] else 1)).sum(axis=1) + rng.normal(size=count)
-    ratios = Posterior(ModelSpec(5, 4), totals_of(v, np.c_[np.ones(count), x], arms, rewards))._prior.ratios
+    totals = totals_of(v, np.c_[np.ones(count), x], arms, rewards)
+    ratios = Posterior(ModelSpec(5, 4), totals).tuning.prior.ratios
     others = np.delete(ratios.ravel(), [0, 2 * part[0] + part[1]])
     assert 0.02 < ratios[part] < 0.25 and others.max() < 0.1 * ratios[part]
 

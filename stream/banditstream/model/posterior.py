@@ -1,5 +1,6 @@
 """Solve the model from its statistics, with LAPACK. docs/mathematics.md has the same symbols."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class _Solution:
     def __init__(self, prior: Prior, grams: Floats, b: Floats, features: Floats, archive: Archive) -> None:
         (arms, d), m = b.shape, features.shape[1]
         self.ridge = prior.terms.sum(axis=0)  # Λ
-        self.grams, self.b = grams, b
+        self.prior, self.grams, self.b = prior, grams, b
         self.inverses = invert(grams + self.ridge)  # C
         self.carried = self.inverses @ self.ridge  # N = CΛ: how much of the shared estimate an arm keeps
         self.theta = np.einsum("aij,aj->ai", self.inverses, b)
@@ -101,32 +102,28 @@ class Posterior:
         # as evenly as counting open windows would, and gives every arm support in the log.
         self.counts_open = bool(self.outcomes or (self._features != self._features[:1]).any())
 
-        self._grams, self._b = unpack(self.rows, spec.context_dim)
-        self._evidence = np.zeros((len(self.rows), 2, 2))
+        grams, b = unpack(self.rows, spec.context_dim)
+        solve = partial(_Solution, grams=grams, b=b, features=self._features, archive=archive)
+        self._evidence = np.zeros((len(b), 2, 2))
         if earlier and earlier.room(self.outcomes) > 0:
-            self._solve(earlier.prior)
-            self.tuning = earlier
+            self._solution, self.tuning = solve(earlier.prior), earlier
         else:
             moments = archive.feature_moments + np.stack([self._extended, self._extended**2]).sum(axis=1)
             scales = Scales(spec, pooled, moments)
-            self._solve(scales.prior(None))
+            self._solution = solve(scales.prior(None))
             for _ in range(_EVIDENCE_ROUNDS if spec.tunes_priors and self.outcomes else 0):
-                self._solve(scales.prior(self._weigh(scales)))
-            self.tuning = Tuning(self._prior, scales.alpha, self.outcomes)
+                self._solution = solve(scales.prior(self._weigh(scales)))
+            self.tuning = Tuning(self._solution.prior, scales.alpha, self.outcomes)
         self.alpha = self.tuning.alpha
-
-    def _solve(self, prior: Prior) -> None:
-        self._prior = prior
-        self._solution = _Solution(prior, self._grams, self._b, self._features, self._archive)
 
     def _weigh(self, scales: Scales) -> Floats:
         """All the evidence in the latest solution. Each arm's part is kept, for when it is folded."""
         solution, evidence = self._solution, np.zeros((3, 2, 2))
         if self._spec.tunes_shared_prior:
-            evidence[:OWN] = scales.shared_evidence(self._prior, solution.beta, solution.by_pair)
+            evidence[:OWN] = scales.shared_evidence(solution.prior, solution.beta, solution.by_pair)
         if self._spec.ridge is None:
             covariances = solution.deviation_covariances()
-            self._evidence = scales.own_evidence(self._prior, solution.deviations, covariances)
+            self._evidence = scales.own_evidence(solution.prior, solution.deviations, covariances)
             evidence[OWN] = self._archive.evidence + self._evidence.sum(axis=0)
         return evidence
 
@@ -140,7 +137,7 @@ class Posterior:
         if self.has_open_windows:
             dim = self._spec.context_dim
             grams = means.grams + to_squares(self.rows[:, columns(dim).open_gram], dim)
-            widths = _Solution(self._prior, grams, means.b, self._features, self._archive)
+            widths = _Solution(means.prior, grams, means.b, self._features, self._archive)
         return new_state(means.theta[: self._live], widths.covariances(self._live), alpha)
 
     def learning_state(self) -> Floats:

@@ -65,6 +65,7 @@ class Log(ABC):
         self._numbers: dict[str, int] = {}
         self._arm_ids: list[str] = []
         self._oddities: Counter[str] = Counter()
+        self._arm_oddities: Counter[str] = Counter()  # found once, on opening, and true of every pass
 
     @abstractmethod
     def _batches(self) -> Iterator[Batch]:
@@ -72,6 +73,7 @@ class Log(ABC):
 
     def __iter__(self) -> Iterator[Batch]:
         self._oddities.clear()
+        self._oddities.update(self._arm_oddities)
         rows = 0
         for batch in self._batches():
             if len(batch):

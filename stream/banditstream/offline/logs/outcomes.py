@@ -63,7 +63,8 @@ class OutcomesLog(Log):
 
         history = ArmHistory([path for path in arms_files if path], arm_encoder)
         self.arm_dim, self.arm_schema = history.arm_dim, history.schema
-        self._changes, self._arm_oddities = history.changes, history.oddities
+        self._changes = history.changes
+        self._arm_oddities.update(history.oddities)
         added = [change for change in self._changes if change.features is not None]
         self._update_features = np.array([change.features for change in added])
         self._update_times = [change.time_ms for change in added]
@@ -71,7 +72,6 @@ class OutcomesLog(Log):
         self._described = len(self._arm_ids)
 
     def _batches(self) -> Iterator[Batch]:
-        self._oddities.update(self._arm_oddities)
         for path in self.paths:
             for lines, outcomes in json_lines(path, _Outcome):
                 for row in np.flatnonzero(np.array([each.v > _VERSION for each in outcomes]))[:1]:

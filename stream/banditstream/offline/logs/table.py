@@ -1,6 +1,5 @@
 """CSV and Parquet tables: one row for each arm shown."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -59,7 +58,6 @@ class TableLog(Log):
         self.context_dim, self.feature_names = self._contexts.dim, self._contexts.names
         self.schema = self._contexts.schema
         self._features_of: dict[str, Floats] = {}
-        self._arm_oddities: Counter[str] = Counter()
         if options.arms_table and (arm_encoder is None or arm_encoder.dim):
             file = TableFile(options.arms_table, [self._columns["arm"]])
             features = TableFeatures(file, other_columns(file, [self._columns["arm"]]), arm_encoder, "arm")
@@ -93,7 +91,6 @@ class TableLog(Log):
         return np.array(self._members(arms), np.int64), first_slot
 
     def _batches(self) -> Iterator[Batch]:
-        self._oddities.update(self._arm_oddities)
         first_slot = self._survey[1]
         for file in self._files:
             for frame in file.frames([*self._columns.values(), *self._contexts.columns]):

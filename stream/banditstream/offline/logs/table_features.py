@@ -37,17 +37,7 @@ class TableFeatures:
         else:
             self._numeric = {name for name in self.columns if _mostly_numbers(file, sample, name)}
             if len(self._numeric) < len(self.columns):
-                objects = self._objects(file, sample, Counter())
-                for name in (name for name in self._numeric if file.holds_booleans(sample, name)):
-                    for each in objects:
-                        each[name] = None if each[name] is None else bool(each[name])
-                encoder, self.schema = fitting_encoder(objects, side)
-                for name in self.columns:
-                    if name not in (self.schema or ()) and any(_has_items(each[name]) for each in objects):
-                        raise InputError(
-                            f"{file.path}: column {name!r} holds neither single numbers nor labels. "
-                            "Give each number a column of its own, or leave it out with --ignore"
-                        )
+                encoder, self.schema = self._proposed(file, sample, side)
         if encoder and encoder.plain:
             if encoder.dim != len(self.columns):
                 raise InputError(
@@ -78,6 +68,23 @@ class TableFeatures:
         for row, cause in sorted(refused.items())[:1]:
             raise file.refusal(frame, row, cause)
         return vectors
+
+    def _proposed(
+        self, file: TableFile, sample: pl.DataFrame, side: str
+    ) -> tuple[Encoder | None, Schema | None]:
+        objects = self._objects(file, sample, Counter())
+        for name in self._numeric:
+            if file.holds_booleans(sample, name):
+                for each in objects:
+                    each[name] = None if each[name] is None else bool(each[name])
+        encoder, schema = fitting_encoder(objects, side)
+        for name in self.columns:
+            if name not in (schema or ()) and any(_has_items(each[name]) for each in objects):
+                raise InputError(
+                    f"{file.path}: column {name!r} holds neither single numbers nor labels. "
+                    "Give each number a column of its own, or leave it out with --ignore"
+                )
+        return encoder, schema
 
     def _objects(self, file: TableFile, frame: pl.DataFrame, oddities: Counter[str]) -> list[dict[str, Any]]:
         columns = []

@@ -50,7 +50,7 @@ def command(
     from banditstream.settings.sections import Role
 
     settings = start(config)
-    arm_encoder = stated_encoders(settings)[1]
+    arm_encoder = stated_encoders(settings)[1] if since else None
     check_unused(folder)
     with closing(KafkaLink(settings.kafka)) as link:
         # Effects before their causes, so that every recorded outcome has its decision and impression.

@@ -14,7 +14,6 @@ from banditstream.model.statistics import COUNT, OPEN
 from banditstream.offline.logs import LogOptions, open_log
 from banditstream.operations import live
 from banditstream.operations.warm_start import WarmStart
-from banditstream.serving.model_file import save_model
 from banditstream.settings import parse_settings
 from tests.deployment import Deployment
 
@@ -126,7 +125,7 @@ def test_an_import_fences_an_earlier_one_that_has_not_committed(fresh, tmp_path)
 
 def test_an_export_is_refused_under_other_features_of_the_same_width(tmp_path):
     first, second = (parse_settings({"features": {"context": {name: "boolean"}}}) for name in "xy")
-    save_model(live.Engine(first, 1), tmp_path / "model")
+    live.Engine(first, 1).model().save(tmp_path / "model")
     assert WarmStart(first).from_model(tmp_path / "model").arms == []
     with pytest.raises(InputError, match=r"other \[features\]"):
         WarmStart(second).from_model(tmp_path / "model")

@@ -63,12 +63,11 @@ def show(config: Path | None, as_json: bool) -> None:
 def export(file: Path, config: Path | None) -> None:
     """Write the live model to FILE, for `LinUCB.load`, `evaluate` and `model import`."""
     from banditstream.operations import live
-    from banditstream.serving.model_file import save_model
 
     if config and file.exists() and file.samefile(config):
         raise click.UsageError("FILE would overwrite the settings")
     engine = live.read_engine(start(config))
-    save_model(engine, file)
+    engine.model().save(file)
     click.echo(f"Exported a model with {len(engine.pool.lineup.ids):,} arms in its pool to {file}")
 
 

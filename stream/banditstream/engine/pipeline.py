@@ -304,7 +304,10 @@ class Engine:
     def model(self) -> LinUCB:
         """The group's model as this engine knows it."""
         self._settle()
-        return LinUCB.from_totals(self.ledger.spec, self.ledger.totals(self.pool.lineup))
+        totals, now_s = self.ledger.totals(self.pool.lineup), self.ledger.clock_ms / 1000 or None
+        model = LinUCB.from_totals(self.ledger.spec, totals, now_s=now_s)
+        model.encoding = self.shape.features
+        return model
 
     def _settle(self) -> None:
         """Sort new windows into their partitions. Left until needed, so that small batches stay cheap."""

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 import msgspec
 import numpy as np
+import structlog
 from numba import njit
 
 from banditstream.arrays import Bytes, Floats, Hashes
-from banditstream.errors import SettingsError
+from banditstream.errors import InputError, SettingsError
 from banditstream.features.schema import Field, kind_of, parse_schema
 from banditstream.model import ModelSpec
 from banditstream.model.statistics import unusable
@@ -184,6 +185,23 @@ def meaning(encoder: Encoder | None) -> str:
 def checksum(context: Encoder, arm: Encoder) -> int:
     """What a LinUCB model remembers of its encoders, in the model topic and in model files."""
     return zlib.crc32(f"{context.fingerprint} {arm.fingerprint}".encode())
+
+
+def check_features(name: str, encoding: int | None, context: Encoder, arm: Encoder, fix: str) -> None:
+    """Raises `InputError`, ending in `fix`, if a model's `encoding` is not that of these encoders.
+
+    A model that was made in the library has none, so it passes.
+    """
+    if encoding is None:
+        if meaning(context) or (arm.dim and meaning(arm)):
+            structlog.get_logger().warning(
+                "the model names no [features] settings, so the meaning of its columns cannot be checked",
+                model=name,
+            )
+    elif encoding != checksum(context, arm):
+        raise InputError(
+            f"{name} was learned with other [features] settings, so its columns mean something else: {fix}"
+        )
 
 
 def model_spec(settings: Settings) -> ModelSpec:

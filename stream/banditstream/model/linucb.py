@@ -236,9 +236,9 @@ class LinUCB:
         )
 
     @classmethod
-    def from_totals(cls, spec: ModelSpec, totals: Totals) -> Self:
-        """The model of these statistics. It chooses by upper bound, whatever `spec.policy` says."""
-        return cls._restored(spec, totals, list(totals.arms))
+    def from_totals(cls, spec: ModelSpec, totals: Totals, *, now_s: float | None = None) -> Self:
+        """The model of these statistics, as of `now_s`. It chooses by upper bound, whatever the policy."""
+        return cls._restored(spec, totals, list(totals.arms), now_s)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a versioned file without pickle, atomically."""
@@ -250,15 +250,14 @@ class LinUCB:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
         spec, totals, header = read_model(Path(path))
-        model = cls._restored(spec, totals, header["ids"])
-        model._state[DRAWS], model._now_s = header["draws"], header["now_s"]
-        model.encoding = header.get("features")
+        model = cls._restored(spec, totals, header["ids"], header["now_s"])
+        model._state[DRAWS], model.encoding = header["draws"], header.get("features")
         return model
 
     @classmethod
-    def _restored(cls, spec: ModelSpec, totals: Totals, ids: list[Arm]) -> Self:
+    def _restored(cls, spec: ModelSpec, totals: Totals, ids: list[Arm], now_s: float | None) -> Self:
         model = cls(spec.context_dim, seed=spec.seed)
-        model.spec, model._ledger = spec, Ledger(spec)
+        model.spec, model._ledger, model._now_s = spec, Ledger(spec), now_s
         model._ledger.restore(ids, totals)
         return model
 

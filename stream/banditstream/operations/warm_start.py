@@ -15,14 +15,13 @@ from banditstream.engine.pipeline import Engine
 from banditstream.engine.records import Outgoing
 from banditstream.engine.stored import CellRecord, Shape
 from banditstream.errors import ClusterError, InputError
-from banditstream.features.encoders import encoders
+from banditstream.features.encoders import check_features, encoders
 from banditstream.kafka.transactions import Transactions
 from banditstream.model import ModelSpec, Totals, statistics
 from banditstream.model.archive import Archive
 from banditstream.model.storage import read_model
 from banditstream.offline.logs import Batch, Log
 from banditstream.operations.live import connected, follow
-from banditstream.serving.model_file import check_features
 from banditstream.settings import Settings
 
 _KEEP_MS = 86_400_000  # an imported arm has this long to be published before it is folded away

@@ -12,7 +12,6 @@ from banditstream.errors import InputError
 from banditstream.files import drafting
 from banditstream.recording.driver import Driver
 from banditstream.recording.folder import Recording, create_lines, file_of, write_lines
-from banditstream.serving.model_file import save_model
 from banditstream.settings.sections import Role, Settings
 from banditstream.sidecar.tally import Tally
 
@@ -59,7 +58,7 @@ def replay(
         report = tally.report() | {"counts": dict(sorted(counts.items())), "agreement": agreement}
         options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
         (draft / REPORT).write_bytes(orjson.dumps(report, option=options))
-        save_model(driver.engine, draft / MODEL)
+        driver.engine.model().save(draft / MODEL)
     return report
 
 

@@ -11,11 +11,18 @@ from scipy.special import softmax
 
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
-from banditstream.features.encoders import Encoder, Ignored, Named, Vectors, meaning, stated_encoders
+from banditstream.features.encoders import (
+    Encoder,
+    Ignored,
+    Named,
+    Vectors,
+    check_features,
+    meaning,
+    stated_encoders,
+)
 from banditstream.model import LinUCB
 from banditstream.offline.logs import Batch, Log
 from banditstream.serving import Origin, Policy, is_policy_file, load_policy
-from banditstream.serving.model_file import check_features
 
 
 class Target(ABC):

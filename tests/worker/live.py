@@ -174,7 +174,10 @@ class Site(Deployment):
         def read(role):
             return ((each.partition(), each.offset(), each.value()) for each in self.messages(role))
 
-        return Audit(read, self.settings, self.delayed)
+        return Audit(read, self.settings, self.delayed, self.encoded)
+
+    def encoded(self, context):
+        return context
 
     def stored(self):
         """An engine that has read the stored model as a new worker would."""

@@ -41,7 +41,7 @@ def _serving(batch: int, arms: int, rounds: int) -> Row:
 
     from banditstream.banditnet import Feedback
     from banditstream.banditnet.network import Network
-    from banditstream.serving import Origin
+    from banditstream.inference import Origin
 
     torch.set_num_threads(1)
     rng, ones = np.random.default_rng(0), np.ones(10_000)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditstream.engine.text import json_column
-from banditstream.model import HOLDOUT, LEARN
+from banditstream.formats.decisions import HOLDOUT, LEARN
+from banditstream.formats.text import json_column
 from banditstream.sidecar import RelativeCtr
 from banditstream.sidecar.relative import hash_users
 

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from banditstream.model import HOLDOUT, LEARN, Learner, ModelSpec, Requests, Totals, statistics
+from banditstream.formats.decisions import HOLDOUT, LEARN
+from banditstream.model import Chooser, ModelSpec, Requests, Totals, statistics
 from benchmarks import library_peers as sides
 from benchmarks.harness import OURS, Row, interleave, show
 from benchmarks.library_peers import Workload
@@ -63,7 +64,7 @@ def learner_rows(load: Workload, size: int, slots: int = 1, policy: str = "linuc
     statistics.add_outcomes(rows, shown, contexts, rewards, np.full(len(shown), 50.0))
     statistics.add_open(rows, shown, contexts, 1.0)
     totals = Totals.by_arm(list(map(str, range(arms))), load.features, arms, rows, np.empty(0))
-    learner = Learner(ModelSpec(d, m, policy), (0.05, 0.95, 0.0))
+    learner = Chooser(ModelSpec(d, m, policy), (0.05, 0.95, 0.0))
     ones, nobody = np.ones(size, np.int64), np.zeros(size + 1, np.int64)
     buckets = rng.choice([HOLDOUT, LEARN], size, p=[0.05, 0.95])
     keys = rng.integers(2**64, size=size, dtype=np.uint64)
@@ -82,9 +83,9 @@ def learner_rows(load: Workload, size: int, slots: int = 1, policy: str = "linuc
         return 1
 
     costs = interleave({"load": reload, "decide": decide})
-    work = f"Learner.decide, {policy}, batches of {size:,}, {slots} slot(s): {_describe(load)}"
+    work = f"Chooser.decide, {policy}, batches of {size:,}, {slots} slot(s): {_describe(load)}"
     return Row(work, {OURS: costs["decide"]}), Row(
-        f"Learner.load: {_describe(load)}", {OURS: costs["load"]}, "µs a call"
+        f"Chooser.load: {_describe(load)}", {OURS: costs["load"]}, "µs a call"
     )
 
 

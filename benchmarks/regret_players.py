@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from banditstream.arrays import Floats, Ints
-from banditstream.model import LEARN, Learner, ModelSpec, Requests, Totals, statistics
+from banditstream.formats.decisions import LEARN
+from banditstream.model import Chooser, ModelSpec, Requests, Totals, statistics
 
 
 class Ours:
     """Drives the learner as the engine does, with all traffic in the learn bucket."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._learner = Learner(spec, (0.0, 1.0, 0.0))
+        self._learner = Chooser(spec, (0.0, 1.0, 0.0))
         self._keys = np.random.default_rng(spec.seed)
         self._archive = np.empty(0)
         # Arms are numbered in the order they appear and retire. Those before `_first` are folded.

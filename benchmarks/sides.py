@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from banditstream.kafka.load import loading
+from banditstream.operations.load import loading
 from banditstream.simulate import Site
 from banditstream.simulate.fitting import site_events
 from tests.broker import CACHE

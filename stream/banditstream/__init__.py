@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from banditstream.inference import load_policy
     from banditstream.model import LinUCB
-    from banditstream.serving import load_policy
     from banditstream.sidecar import RelativeCtr
 
 __all__ = ["LinUCB", "RelativeCtr", "load_policy"]
 
 # Importing numba takes longer than `banditstream --help` may, so each name loads on first use.
-_HOMES = {"LinUCB": "model", "RelativeCtr": "sidecar", "load_policy": "serving"}
+_HOMES = {"LinUCB": "model", "RelativeCtr": "sidecar", "load_policy": "inference"}
 
 
 def __getattr__(name: str) -> Any:

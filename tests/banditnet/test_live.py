@@ -12,13 +12,13 @@ import pytest
 from confluent_kafka import OFFSET_BEGINNING, TopicPartition
 
 from banditstream import load_policy
+from banditstream.inference import save_policy
 from banditstream.kafka import clients
-from banditstream.serving import save_policy
 from banditstream.simulate.events import Events
 from banditstream.simulate.world import Site, World
 from tests import needs
 from tests.deployment import wait_until
-from tests.serving.policies import random_policy
+from tests.inference.policies import random_policy
 
 needs.module("torch", "banditnet")
 WORLD = World(Site(ctr=0.04, live=10, lifetime=math.inf), seed=2)

@@ -5,8 +5,8 @@ from collections import defaultdict
 import orjson
 
 from banditstream.engine.pipeline import Engine, Offsets
-from banditstream.engine.records import unkeyed
 from banditstream.engine.stored import Bookmark
+from banditstream.formats.records import unkeyed
 from banditstream.settings import parse_settings
 
 T0 = 1_700_000_000_000

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditstream.engine.index import Index
-from banditstream.engine.text import hash_ids, json_column
+from banditstream.formats.text import hash_ids, json_column
 
 
 def test_id_hashes_never_change_because_buckets_depend_on_them():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from banditstream.engine.decider import assign_buckets
 from banditstream.engine.decisions import Decision
-from banditstream.engine.text import json_column
+from banditstream.formats.text import json_column
 from tests.engine.rig import T0, Rig, impression
 
 

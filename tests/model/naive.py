@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from banditstream.model import LEARN, Requests, Totals, statistics
+from banditstream.formats.decisions import LEARN
+from banditstream.model import Requests, Totals, statistics
 
 
 class Paper:

@@ -32,7 +32,7 @@ def test_ten_million_collinear_updates_stay_accurate():
     model, patterns = with_arms(LinUCB(4, 0, **PAPER), 1), np.c_[np.ones(3), np.eye(3)]
     contexts, rewards = patterns[rng.integers(3, size=100_000)], rng.random(100_000)
     for _ in range(100):  # replay learns by rank one, as `learn` does
-        model.replay(contexts, np.zeros(100_000, int), rewards, np.ones(100_000, bool))
+        model.walk_log(contexts, np.zeros(100_000, int), rewards, np.ones(100_000, bool))
     inverse = np.linalg.inv(np.eye(4) + 100 * contexts.T @ contexts)
     probes = np.r_[patterns, np.eye(4)]
     means, widths = model.score(probes)
@@ -46,7 +46,7 @@ def test_a_long_run_of_collinear_hybrid_updates_equals_a_solve_from_statistics()
     model, patterns = with_arms(LinUCB(4, 2, **PAPER), 3), np.c_[np.ones(3), np.eye(3)]
     count = 300_000
     contexts = patterns[rng.integers(3, size=count)]
-    model.replay(contexts, rng.integers(3, size=count), rng.random(count), np.ones(count, bool))
+    model.walk_log(contexts, rng.integers(3, size=count), rng.random(count), np.ones(count, bool))
     solved = LinUCB.from_totals(model.spec, model.totals())
     np.testing.assert_allclose(model.score(patterns), solved.score(patterns), atol=1e-8)
 

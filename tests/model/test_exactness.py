@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditstream.model import DEPLOY, Learner, LinUCB, ModelSpec
+from banditstream.formats.decisions import DEPLOY
+from banditstream.model import Chooser, LinUCB, ModelSpec
 from tests.model.naive import Paper, requests_of, totals_of
 
 
@@ -108,7 +109,7 @@ def test_the_learner_with_explicit_values_is_the_papers_model(m):
         paper.add_arm(arm, features[arm])
     for event in zip(*events, strict=True):
         paper.learn(*event)
-    learner = Learner(ModelSpec(4, m, alpha=0.7, ridge=2.0, shared_ridge=3.0), (0, 0.5, 0.5))
+    learner = Chooser(ModelSpec(4, m, alpha=0.7, ridge=2.0, shared_ridge=3.0), (0, 0.5, 0.5))
     totals = totals_of(features, *events, live=9)
     archive = learner.fold(totals, np.array([10, 11]))
     kept = {"features": features[:10], "rows": totals.rows[:10], "row_arm": totals.row_arm[:10]}
@@ -131,7 +132,7 @@ def test_replay_learns_where_the_pick_is_the_logged_arm(m, epsilon):
     x, rewards, learnable = rng.normal(size=(300, 3)), rng.random(300), rng.random(300) < 0.7
     pools = np.array([rng.permutation(6)[:3] for _ in x])
     logged = pools[np.arange(300), rng.integers(3, size=300)]
-    out = model.replay(
+    out = model.walk_log(
         x, logged, rewards, learnable, np.arange(301) * 3, pools.ravel(), epsilon=epsilon, random_ties=False
     )
     for i, pool in enumerate(pools):
@@ -150,7 +151,7 @@ def test_replay_probabilities_match_how_often_arms_are_picked():
         model.add_arm(arm)
     model.learn_batch([[1], [1]], [0, 1], [1, 1])
     count = 20_000
-    out = model.replay(
+    out = model.walk_log(
         np.ones((count, 1)), np.full(count, 3), np.zeros(count), np.zeros(count, bool), epsilon=0.2
     )
     chances = np.array([0.45, 0.45, 0.05, 0.05])

@@ -11,13 +11,13 @@ from click.testing import CliRunner
 from banditstream import LinUCB
 from banditstream.cli import main
 from banditstream.errors import InputError
+from banditstream.inference import Origin, save_policy
 from banditstream.offline.estimators import reward_model
 from banditstream.offline.estimators.targets import Function
 from banditstream.offline.evaluation import evaluate
 from banditstream.offline.logs import open_log
-from banditstream.serving import Origin, save_policy
 from tests import needs
-from tests.serving.policies import random_policy
+from tests.inference.policies import random_policy
 
 ARMS = np.array(["a", "b", "c"])
 

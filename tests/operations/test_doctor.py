@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditstream.cli import main
-from banditstream.engine.records import unkeyed
 from banditstream.features.encoders import encoders
+from banditstream.formats.records import unkeyed
 from banditstream.kafka import clients
 from banditstream.operations.samples import Samples, check_decisions
 from banditstream.operations.terminal import printable

@@ -11,7 +11,7 @@ from tests.recording.folders import read, traffic, write
 @pytest.fixture
 def replay(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("banditstream.logs.configure", lambda level: None)
+    monkeypatch.setattr("banditstream.log_setup.configure", lambda level: None)
     write(tmp_path / "recording", **traffic(200, every_s=10))
     runner = CliRunner(env={"BANDITSTREAM_MODEL_CONTEXT_DIM": "2"})
     assert runner.invoke(main, ["replay", "recording", "--out", "expected"]).exit_code == 0

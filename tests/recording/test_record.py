@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from banditstream.engine.records import unkeyed
 from banditstream.errors import ClusterError, InputError
 from banditstream.features.encoders import Vectors
+from banditstream.formats.records import unkeyed
 from banditstream.recording.record import record
 from tests.recording.folders import at, click, read, run, visit
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from banditstream.engine.text import json_column
+from banditstream.formats.text import json_column
 from banditstream.recording import lines, timeline
 from tests.recording.folders import T0
 

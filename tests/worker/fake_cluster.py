@@ -7,8 +7,8 @@ import zlib
 from collections import Counter
 from functools import partial
 
+from banditstream.kafka.ports import Assignment, Interrupted
 from banditstream.kafka.topics import PARTITIONED, ROLES
-from banditstream.worker.ports import Assignment, Interrupted
 from tests.worker.fake_log import Log, Reader, Transaction
 
 SESSION_S = 1.5
@@ -95,7 +95,7 @@ class Cluster:
 
 
 class Link:
-    """One process's `worker.ports.Link`. Any call may crash it, or freeze it while the others go on."""
+    """One process's `kafka.ports.Link`. Any call may crash it, or freeze it while the others go on."""
 
     def __init__(self, cluster):
         self.cluster, self.heard, self.readers = cluster, cluster.now, {}

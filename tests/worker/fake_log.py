@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditstream.engine.records import Records
-from banditstream.worker.ports import Interrupted
+from banditstream.formats.records import Records
+from banditstream.kafka.ports import Interrupted
 
 
 class Transaction:

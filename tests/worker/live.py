@@ -18,8 +18,8 @@ from banditstream.engine.pipeline import Engine
 from banditstream.engine.stored import read_bookmark
 from banditstream.kafka import clients
 from banditstream.kafka.link import KafkaLink
+from banditstream.kafka.ports import Interrupted
 from banditstream.worker.following import Follower
-from banditstream.worker.ports import Interrupted
 from tests.audit import Audit
 from tests.deployment import Deployment, wait_until
 

@@ -1,4 +1,4 @@
-"""The default network. `banditstream.serving.Policy` computes the same scores with NumPy.
+"""The default network. `banditstream.inference.NetworkPolicy` computes the same scores with NumPy.
 
 score(x, a) = [h(x), 1] · (e[a] + W v[a]), where h is a ReLU network on the standardised context,
 e[a] is learned for each arm, and v[a] holds the arm's standardised features.
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from banditstream.arrays import Floats, Ints
 from banditstream.banditnet.feedback import Feedback
 from banditstream.errors import InputError
-from banditstream.serving import CLIP, Origin, Policy, Scaling
+from banditstream.inference import CLIP, NetworkPolicy, Origin, Scaling
 
 HIDDEN = (256, 256)
 _JITTER = 0.3  # standard deviations; it spreads a rare reward to similar contexts
@@ -61,9 +61,9 @@ class Network(nn.Module):
             vectors = vectors + features @ self.shared  # type: ignore[assignment]
         return torch.addmm(vectors[:, -1], hidden, vectors[:, :-1].T)
 
-    def export(self, sharpness: float, origin: Origin) -> Policy:
+    def export(self, sharpness: float, origin: Origin) -> NetworkPolicy:
         """The softmax of `sharpness` times the scores, as a policy that runs without PyTorch."""
-        return Policy(
+        return NetworkPolicy(
             arms=self.arms,
             origin=origin,
             context_scaling=self.context_scaling,

@@ -22,8 +22,8 @@ from banditstream.banditnet.descent import (
 from banditstream.banditnet.feedback import Feedback, Split
 from banditstream.banditnet.network import HIDDEN, Network
 from banditstream.errors import InputError
+from banditstream.inference import NetworkPolicy, Origin
 from banditstream.offline.estimators import Accumulator, Estimate
-from banditstream.serving import Origin, Policy
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
 # The grid's baselines 1 − λ, as multiples of the odds of the log's mean reward.
@@ -86,8 +86,8 @@ class Result:
         probabilities: Floats = self.chosen.policy(contexts).double().softmax(dim=1).cpu().numpy()
         return probabilities
 
-    def export(self, origin: Origin | None = None) -> Policy:
-        """The chosen policy for `banditstream.serving.save_policy`. Only the default network exports."""
+    def export(self, origin: Origin | None = None) -> NetworkPolicy:
+        """The chosen policy for `banditstream.inference.save_policy`. Only the default network exports."""
         policy = self.chosen.policy
         if not isinstance(policy.network, Network):
             raise InputError("only the default network exports; yours is `result.chosen.policy.network`")

@@ -29,11 +29,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 def start(config: Path | None) -> "Settings":
     """Read the settings and set up logging."""
-    from banditstream import logs
+    from banditstream import log_setup
     from banditstream.settings import load_settings
 
     settings = load_settings(config)
-    logs.configure(settings.log.level)
+    log_setup.configure(settings.log.level)
     return settings
 
 

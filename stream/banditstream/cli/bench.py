@@ -40,8 +40,8 @@ def command(
     removes afterwards. Your own topics are not touched.
     """
     start(config)
+    from banditstream.operations.sizing import measure
     from banditstream.simulate import Site
-    from banditstream.sizing import measure
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the topics are removed
     site = Site(live=arms, slots=slots, lifetime=math.inf)

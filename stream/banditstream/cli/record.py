@@ -9,8 +9,8 @@ from banditstream.cli._options import config_option, json_option, print_json, st
 
 
 def _time_ms(_: click.Context, __: click.Parameter, value: str | None) -> int | None:
-    from banditstream.engine.events import parse_time
     from banditstream.errors import InputError
+    from banditstream.formats.events import parse_time
 
     try:
         return None if value is None else parse_time(value)
@@ -41,8 +41,8 @@ def command(
     import msgspec
 
     from banditstream.cli._progress import progress_bar
-    from banditstream.engine.records import Records
     from banditstream.features.encoders import stated_encoders
+    from banditstream.formats.records import Records
     from banditstream.kafka.link import KafkaLink
     from banditstream.kafka.snapshot import Snapshot
     from banditstream.recording.folder import ROLES

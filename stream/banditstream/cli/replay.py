@@ -130,9 +130,9 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     from banditstream.cli._progress import progress_bar
     from banditstream.features.encoders import model_spec
     from banditstream.files import drafting, open_bytes
+    from banditstream.inference.deployed import PolicyFile
     from banditstream.recording.folder import file_of
     from banditstream.recording.replay import check_out, replay
-    from banditstream.worker.policy_file import PolicyFile
 
     check_out(out)
     model_spec(settings)  # wrong settings are named before the files are sorted

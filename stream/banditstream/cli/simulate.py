@@ -138,8 +138,8 @@ def _send(
     from dataclasses import asdict
 
     from banditstream.cli._progress import progress_bar
-    from banditstream.kafka.traffic import run_readers
     from banditstream.simulate.readers import Readers
+    from banditstream.simulate.traffic import run_readers
 
     if not settings.kafka.bootstrap_servers:
         raise click.UsageError("set kafka.bootstrap_servers in a --config file, or write a log with --out")

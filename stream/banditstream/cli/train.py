@@ -56,8 +56,8 @@ def command(
     from banditstream.cli._progress import progress_bar
     from banditstream.features.schema import to_toml
     from banditstream.files import write_atomically
+    from banditstream.inference import save_policy
     from banditstream.offline.estimators.targets import origin_of
-    from banditstream.serving import save_policy
 
     report = report or out.with_name(f"{out.name}.html")
     _check_outputs(out, report, log)
@@ -86,7 +86,7 @@ def command(
 
 def _check_outputs(out: Path, report: Path, log: "Log") -> None:
     """Before the training, not after it."""
-    from banditstream.serving import is_policy_file
+    from banditstream.inference import is_policy_file
 
     if report.resolve() in (out.resolve(), *(path.resolve() for path in log.paths)):
         raise click.UsageError(f"--report {report} would replace the policy or the log")

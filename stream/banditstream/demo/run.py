@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.live import Live
 
-from banditstream import logs
+from banditstream import log_setup
 from banditstream.demo.services import Sidecar, worker_process
 from banditstream.demo.view import INTRODUCTION, NEXT_STEPS, scoreboard
 from banditstream.errors import BanditStreamError
@@ -37,7 +37,7 @@ def run_demo(
     console.print(INTRODUCTION)
     with embedded_broker() as kafka:
         settings = _settings(kafka)
-        logs.configure(settings.log.level)
+        log_setup.configure(settings.log.level)
         with worker_process(settings) as serving, closing(Sidecar(settings)) as sidecar:
             console.print("Starting. The first run takes longer, while the kernels compile.")
             audience = _Audience(settings, serving, sidecar, stop)
@@ -65,7 +65,7 @@ def _settings(kafka: sections.Kafka) -> sections.Settings:
         join=sections.Join(window_s=1.5, grace_s=0.5, max_decision_delay_s=1.25),
         worker=sections.Worker(port=0),
         sidecar=sections.Sidecar(port=0),
-        log=sections.Log(level="error"),
+        log=sections.Logging(level="error"),
     )
 
 
@@ -91,7 +91,7 @@ class _Audience:
 
     def visit(self, total: int | None, rate: float, console: Console) -> dict[str, Any]:
         """Send readers until there have been `total`, and return the report that counts them all."""
-        from banditstream.kafka.traffic import run_readers
+        from banditstream.simulate.traffic import run_readers
 
         report, refreshed = self._sidecar.report(), 0.0
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import orjson
 
-from banditstream import logs
+from banditstream import log_setup
 from banditstream.errors import BanditStreamError
 from banditstream.settings import Settings
 
@@ -51,7 +51,7 @@ def _work(settings: Settings, demo: Connection) -> None:
         os._exit(1)
 
     threading.Thread(target=follow_the_demo, daemon=True).start()
-    logs.configure(settings.log.level)
+    log_setup.configure(settings.log.level)
     from banditstream.worker.service import run_worker
 
     try:

@@ -10,7 +10,6 @@ import numpy as np
 from msgspec import UNSET
 
 from banditstream.arrays import Floats, Ints, Mask
-from banditstream.engine import text
 from banditstream.engine.decisions import (
     BUCKET,
     DECIDED,
@@ -26,11 +25,13 @@ from banditstream.engine.decisions import (
     notes_column,
     starts_of,
 )
-from banditstream.engine.events import Batch, Impression
 from banditstream.engine.pool import Lineup, Pool
-from banditstream.engine.text import Text
 from banditstream.features.encoders import Encoder
-from banditstream.model import DEPLOY, SHADOW, Choices, Learner, Requests
+from banditstream.formats import text
+from banditstream.formats.decisions import DEPLOY, SHADOW
+from banditstream.formats.events import Decoded, Impression
+from banditstream.formats.text import Text
+from banditstream.model import Choices, Chooser, Requests
 from banditstream.settings import Settings
 
 
@@ -54,7 +55,7 @@ def assign_buckets(users: Text, salt: str, shares: tuple[float, float, float]) -
 class Visits:
     """The impressions of a batch that can be decided, as columns."""
 
-    def __init__(self, batch: Batch[Impression], encoder: Encoder) -> None:
+    def __init__(self, batch: Decoded[Impression], encoder: Encoder) -> None:
         self.batch = batch
         self.contexts, causes = encoder.encode([event.context for event in batch.events])
         self.candidates: dict[int, list[int]] = {}  # positions in the pool, for the rows that list some
@@ -87,12 +88,12 @@ class Visits:
 
 
 class Decider:
-    def __init__(self, settings: Settings, encoder: Encoder, pool: Pool, learner: Learner) -> None:
+    def __init__(self, settings: Settings, encoder: Encoder, pool: Pool, learner: Chooser) -> None:
         self.policy: ServedPolicy | None = None
         self._settings, self._encoder, self._pool, self._learner = settings, encoder, pool, learner
 
     def prepare(
-        self, batch: Batch[Impression], sync_arms: Callable[[], None], counts: Counter[str]
+        self, batch: Decoded[Impression], sync_arms: Callable[[], None], counts: Counter[str]
     ) -> Visits:
         """Check contexts and candidates. An arm counts as missing only after `sync_arms` has run."""
         visits = Visits(batch, self._encoder)

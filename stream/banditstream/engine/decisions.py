@@ -8,14 +8,14 @@ import msgspec
 import numpy as np
 
 from banditstream.arrays import Floats, Ints, Mask
-from banditstream.engine import text
-from banditstream.engine.events import Features
 from banditstream.engine.pool import Arms
-from banditstream.engine.text import Text
-from banditstream.engine.weave import weave
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder
-from banditstream.model import BUCKETS, DEPLOY
+from banditstream.formats import text
+from banditstream.formats.decisions import BUCKETS, DEPLOY
+from banditstream.formats.events import Features
+from banditstream.formats.text import Text
+from banditstream.formats.weave import weave
 
 FORMAT = 1
 TS, DECIDED, SEQ, MODEL, POOL, POOL_SIZE, BUCKET, FLAGS = range(8)

@@ -4,7 +4,7 @@ import numpy as np
 from numba import njit
 
 from banditstream.arrays import Hashes, Ints
-from banditstream.engine.text import Text, hash_ids
+from banditstream.formats.text import Text, hash_ids
 
 _LOW = np.uint64(0xFFFFFFFF)
 _HIGH = ~_LOW

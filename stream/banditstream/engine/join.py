@@ -8,12 +8,12 @@ import numpy as np
 
 from banditstream.arrays import Ints
 from banditstream.engine.decisions import FLAGS, NOT_SHOWN, TS, UNRECORDED, Decisions
-from banditstream.engine.events import Click
 from banditstream.engine.index import Index
 from banditstream.engine.pool import Arms
-from banditstream.engine.records import Rejected
-from banditstream.engine.text import json_column
 from banditstream.engine.windows import Windows
+from banditstream.formats.events import Click
+from banditstream.formats.records import Rejected
+from banditstream.formats.text import json_column
 from banditstream.settings import sections
 
 

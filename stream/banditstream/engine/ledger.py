@@ -7,7 +7,7 @@ import numpy as np
 from banditstream.arrays import Floats, Ints, Mask
 from banditstream.engine.decisions import DECIDED, FLAGS, TS, Decisions
 from banditstream.engine.pool import Arms, Lineup
-from banditstream.model import Learner, ModelSpec, Totals, statistics
+from banditstream.model import Chooser, ModelSpec, Totals, statistics
 
 PARTITION, ARM, SLOT, SEAL, STORED, DIRTY = range(6)
 
@@ -24,7 +24,7 @@ class Cell(NamedTuple):
 class Ledger:
     """Every partition's rows, all weighted as of `clock_ms`. The first `size` rows are in use."""
 
-    def __init__(self, spec: ModelSpec, arms: Arms, learner: Learner) -> None:
+    def __init__(self, spec: ModelSpec, arms: Arms, learner: Chooser) -> None:
         self.spec, self.arms = spec, arms
         self.clock_ms = 0
         self.archive: Floats = np.zeros(0)

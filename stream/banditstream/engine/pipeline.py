@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from banditstream.arrays import Ints
-from banditstream.engine import decisions, stored, text
+from banditstream.engine import decisions, stored
 from banditstream.engine.decider import Decider
 from banditstream.engine.decisions import FLAGS, SEQ, STALE, TS, Codec, Decisions
-from banditstream.engine.events import Batch, Click, Impression
 from banditstream.engine.index import Index
 from banditstream.engine.join import Join, Waiting
 from banditstream.engine.ledger import ARM, Ledger
 from banditstream.engine.placement import Placement
 from banditstream.engine.pool import Pool
-from banditstream.engine.records import Outgoing, Records, Rejected, dead_letters
 from banditstream.engine.sharing import Share, Sharing
 from banditstream.engine.stored import Bookmark, Checkpoint, Shape
 from banditstream.features.encoders import checksum, encoders, model_spec
-from banditstream.model import Learner, LinUCB
+from banditstream.formats import text
+from banditstream.formats.events import Click, Decoded, Impression
+from banditstream.formats.records import Outgoing, Records, Rejected, dead_letters
+from banditstream.model import Chooser, LinUCB
 from banditstream.settings import Settings
 
 MAX_HELD_CLICKS = 200_000
@@ -63,7 +64,7 @@ class Engine:
         self.clock_ms = 0
         self.pool = Pool(arm)
         self.codec = Codec(self.pool.arms, context)
-        self._learner = Learner(spec, settings.buckets.shares)
+        self._learner = Chooser(spec, settings.buckets.shares)
         self.decider = Decider(settings, context, self.pool, self._learner)
         self.ledger = Ledger(spec, self.pool.arms, self._learner)
         self.sharing = Sharing(self.shape, partitions, self.ledger, self.pool)
@@ -122,7 +123,7 @@ class Engine:
 
     def choose(self, records: Records, now_ms: int, sync_arms: Callable[[], None]) -> Decided | None:
         """The first half of `decide`. The caller must `open` a window for each decision."""
-        batch = Batch(Impression, records, now_ms)
+        batch = Decoded(Impression, records, now_ms)
         self._check_placement("impressions", batch)
         self.advance(min(int(batch.ts.max(initial=0)), now_ms))
 
@@ -178,7 +179,7 @@ class Engine:
         `again` marks clicks that were checked and counted before a restore.
         """
         self._settle()
-        batch = Batch(Click, records, now_ms)
+        batch = Decoded(Click, records, now_ms)
         counts: Counter[str] = Counter() if again else self.counts
         if not again:
             self._check_placement("clicks", batch)
@@ -323,7 +324,7 @@ class Engine:
             self.joins[partition].impressions.saw(int(newest[TS]), int(newest[decisions.DECIDED]))
             self.joins[partition].windows.append(own)
 
-    def _check_placement(self, topic: str, batch: Batch[Any]) -> None:
+    def _check_placement(self, topic: str, batch: Decoded[Any]) -> None:
         sample = np.arange(0, len(batch.events), len(batch.events) // self._placement.sample_size(topic) + 1)
         rows = batch.rows[sample]
         partitions = batch.records.partitions[rows]

@@ -1,44 +1,20 @@
 """Which arms exist, and which of them may be shown."""
 
-import hashlib
 from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from banditstream.arrays import Floats, Ints
-from banditstream.engine.events import Arm, decode, parse_time
-from banditstream.engine.records import Records, Rejected
-from banditstream.engine.text import Text, json_column
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder
+from banditstream.features.listing import listing_of
+from banditstream.formats.decisions import arm_term, pool_number
+from banditstream.formats.events import Arm, decode
+from banditstream.formats.records import Records, Rejected
+from banditstream.formats.text import Text, json_column
 
 _NEVER = 2**62
-
-
-def pool_version(ids: Iterable[str]) -> int:
-    """A 48-bit number that depends only on the set of ids."""
-    return int.from_bytes(hashlib.blake2b("\0".join(sorted(ids)).encode(), digest_size=6).digest())
-
-
-class Listing(NamedTuple):
-    features: Floats
-    expires_ms: int | None
-
-
-def listing_of(arm: Arm, encoder: Encoder) -> Listing | None:
-    """What a record puts in the pool, or None for a retirement. Raises `InputError` if it is unusable."""
-    if arm.retired:
-        return None
-    try:
-        expires_ms = None if arm.expires is None else parse_time(arm.expires)
-    except InputError as error:
-        raise InputError(f"expires {error}") from None
-    features, causes = encoder.encode([arm.features])
-    if causes:
-        raise InputError(causes[0])
-    return Listing(features[0], expires_ms)
 
 
 class Arms:
@@ -96,7 +72,7 @@ class Lineup:
     def __init__(self, ids: Iterable[str], arms: Arms) -> None:
         self.ids = sorted(ids)
         self.numbers: Ints = np.array([arms.numbers[arm] for arm in self.ids], np.int64)
-        self.version = pool_version(self.ids)
+        self.version = pool_number(sum(map(arm_term, self.ids)))
 
     @cached_property
     def positions(self) -> dict[str | int, int]:

@@ -17,9 +17,9 @@ from banditstream.arrays import Floats, Ints, Mask
 from banditstream.engine import stored
 from banditstream.engine.ledger import ARM, DIRTY, PARTITION, SEAL, STORED, Cell, Ledger
 from banditstream.engine.pool import Pool
-from banditstream.engine.records import Records
 from banditstream.engine.stored import CellRecord, Checkpoint, Retired, Shape
 from banditstream.errors import BanditStreamError, ClusterError
+from banditstream.formats.records import Records
 from banditstream.model import statistics
 
 Entry = tuple[bytes, bytes | None]

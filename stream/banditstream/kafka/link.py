@@ -1,4 +1,4 @@
-"""A worker's connection to Kafka. `worker.ports.Link` states what each method promises."""
+"""A worker's connection to Kafka. `kafka.ports.Link` states what each method promises."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
@@ -15,14 +15,14 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
-from banditstream.engine.records import Outgoing
 from banditstream.errors import ClusterError, SettingsError
+from banditstream.formats.records import Outgoing
 from banditstream.kafka import clients
+from banditstream.kafka.ports import Answer, Assignment, Commit, Interrupted
 from banditstream.kafka.reader import KafkaReader
 from banditstream.kafka.topics import ROLES
 from banditstream.kafka.transactions import Transactions
 from banditstream.settings.sections import Kafka, Role
-from banditstream.worker.ports import Answer, Assignment, Commit, Interrupted
 
 _TIMEOUT_S = 10.0
 _NOT_YET = (KafkaError.UNSTABLE_OFFSET_COMMIT, KafkaError._TIMED_OUT, KafkaError._WAIT_COORD)

@@ -9,18 +9,18 @@ import structlog
 from confluent_kafka import KafkaError, Message, TopicPartition
 
 from banditstream.arrays import Ints
-from banditstream.engine.records import Records, unkeyed
 from banditstream.errors import ClusterError
+from banditstream.formats.records import Records, unkeyed
 from banditstream.kafka import clients
+from banditstream.kafka.ports import Interrupted
 from banditstream.settings.sections import Kafka, Role
-from banditstream.worker.ports import Interrupted
 
 _REFUSED = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
 _UNREADABLE = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED)
 
 
 class KafkaReader:
-    """Outside any group, so it may be left unread for any time. See `worker.ports.Reader`."""
+    """Outside any group, so it may be left unread for any time. See `kafka.ports.Reader`."""
 
     def __init__(self, kafka: Kafka, role: Role) -> None:
         self.positions: Ints = np.zeros(0, np.int64)

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from banditstream.engine.records import Records
 from banditstream.errors import ClusterError
+from banditstream.formats.records import Records
 from banditstream.kafka.link import KafkaLink
+from banditstream.kafka.ports import Interrupted
 from banditstream.settings.sections import Role
-from banditstream.worker.ports import Interrupted
 
 _BATCH = 10_000
 _PATIENCE_S = 90.0  # longer than Kafka's default timeout of a transaction, which holds up every reader

@@ -10,11 +10,11 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
-from banditstream.engine.records import Outgoing
 from banditstream.errors import ClusterError
+from banditstream.formats.records import Outgoing
 from banditstream.kafka import clients
+from banditstream.kafka.ports import Commit, Interrupted
 from banditstream.settings.sections import Kafka
-from banditstream.worker.ports import Commit, Interrupted
 
 _CALL_S = 5.0  # offsets are sent again from the start after each wait, so it must suit a slow broker
 _ABORT_S = 1.0  # the next producer, or the broker, finishes an abort that takes longer

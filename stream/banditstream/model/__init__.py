@@ -1,15 +1,10 @@
-"""The bandit: `LinUCB` for library use, and `Learner` for the engine. Both solve the same statistics."""
+"""The bandit: `LinUCB` for library use, and `Chooser` for the engine. Both solve the same statistics."""
 
-from banditstream.model.kernels import Replayed
-from banditstream.model.learner import Learner
+from banditstream.model.chooser import Chooser
+from banditstream.model.kernels import Walked
 from banditstream.model.linucb import LinUCB
 from banditstream.model.spec import (
-    BUCKETS,
-    DEPLOY,
-    HOLDOUT,
-    LEARN,
     POLICIES,
-    SHADOW,
     Choices,
     ModelSpec,
     Requests,
@@ -17,17 +12,12 @@ from banditstream.model.spec import (
 )
 
 __all__ = [
-    "BUCKETS",
-    "DEPLOY",
-    "HOLDOUT",
-    "LEARN",
     "POLICIES",
-    "SHADOW",
     "Choices",
-    "Learner",
+    "Chooser",
     "LinUCB",
     "ModelSpec",
-    "Replayed",
     "Requests",
     "Totals",
+    "Walked",
 ]

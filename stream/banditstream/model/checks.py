@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from banditstream.arrays import Floats
 from banditstream.errors import InputError
-from banditstream.model.kernels import Log
+from banditstream.model.kernels import LoggedEvents
 from banditstream.model.statistics import fault, unusable
 
 NO_CONSTANT = (
@@ -57,7 +57,7 @@ def matrix(name: str, values: ArrayLike, width: int) -> Floats:
     return array
 
 
-def replayable(log: Log, live: int) -> None:
+def walkable(log: LoggedEvents, live: int) -> None:
     count = len(log.rewards)
     if log.arms.shape != (count,) or log.learnable.shape != (count,):
         raise InputError(f"logged and learnable must have one entry for each of the {count} contexts")

@@ -17,9 +17,10 @@ import numpy as np
 from numba import njit
 
 from banditstream.arrays import Floats, Ints, Mask
+from banditstream.formats.decisions import DEPLOY, HOLDOUT, LEARN, SHADOW
 from banditstream.model import lanes
 from banditstream.model.lanes import WIDTH, broadcast, fma, load, spread, store
-from banditstream.model.spec import DEPLOY, HOLDOUT, LEARN, SHADOW, Choices, Requests
+from banditstream.model.spec import Choices, Requests
 from banditstream.model.statistics import LIMIT
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -486,7 +487,7 @@ def score_many(state: Floats, x: Floats, nobody: Ints, means: Floats, widths: Fl
             widths[event, arm] = math.sqrt(max(2.0 * s.variances[row + arm], 0.0))
 
 
-class Log(NamedTuple):
+class LoggedEvents(NamedTuple):
     """Logged events. Arms are pool positions, and event i's pool is `pools[starts[i]:starts[i + 1]]`."""
 
     x: Floats
@@ -497,7 +498,7 @@ class Log(NamedTuple):
     pools: Ints
 
 
-class Replayed(NamedTuple):
+class Walked(NamedTuple):
     """For each event: the policy's pick and the greedy one, and each one's chance of being picked."""
 
     picks: Ints
@@ -516,7 +517,9 @@ def _chance(scores: Floats, count: int, position: int, pick: int, random_ties: b
 
 
 @_entry
-def replay(state: Floats, log: Log, first: int, epsilon: float, random_ties: bool, out: Replayed) -> int:
+def walk_log(
+    state: Floats, log: LoggedEvents, first: int, epsilon: float, random_ties: bool, out: Walked
+) -> int:
     """Replay from event `first` until a refactor is due, and return the next event.
 
     A negative `epsilon` means UCB. Outcomes that are learned here are not yet in any statistics.
@@ -558,7 +561,7 @@ def replay(state: Floats, log: Log, first: int, epsilon: float, random_ties: boo
 # The learner's entry point
 
 
-class Rule(NamedTuple):
+class Mixture(NamedTuple):
     """How the system decides: the learn bucket's policy, and each bucket's share of traffic."""
 
     epsilon: float
@@ -654,7 +657,7 @@ def _shrink(state: Floats, arm: int, x: Floats, at: int, information: float) -> 
 
 @_entry
 def decide(
-    state: Floats, x: Floats, requests: Requests, served: Floats, rule: Rule, scratch: Floats, out: Choices
+    state: Floats, x: Floats, requests: Requests, served: Floats, rule: Mixture, scratch: Floats, out: Choices
 ) -> None:
     """Fill in `out`, whose `starts` are set. `served` is the flat deploy probabilities, or empty.
 

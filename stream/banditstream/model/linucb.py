@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from banditstream.arrays import Floats, Ints, Mask
 from banditstream.errors import InputError, SettingsError
 from banditstream.model import checks, kernels, statistics
-from banditstream.model.kernels import ALPHA, DRAWS, ROOM, SEED, Replayed, choose_one, learn_one
+from banditstream.model.kernels import ALPHA, DRAWS, ROOM, SEED, Walked, choose_one, learn_one
 from banditstream.model.lanes import WIDTH
 from banditstream.model.ledger import Ledger
 from banditstream.model.posterior import Posterior, Tuning
@@ -184,7 +184,7 @@ class LinUCB:
             self.advance(other._now_s)
         self._edit().merge(other._books(), other._fading(self._now_s))
 
-    def replay(
+    def walk_log(
         self,
         contexts: ArrayLike,
         logged: Ints,
@@ -195,7 +195,7 @@ class LinUCB:
         *,
         epsilon: float | None = None,
         random_ties: bool = True,
-    ) -> Replayed:
+    ) -> Walked:
         """Walk a log as in the paper's offline evaluation; call again with the next part of it.
 
         For each event in turn the policy picks from the event's pool: by upper bound, or ε-greedily
@@ -209,13 +209,13 @@ class LinUCB:
         x, live = checks.matrix("contexts", contexts, self.spec.context_dim), self._pool().live
         values = checks.vector("rewards", rewards, len(x))
         logged, pool_starts, pools = (np.array(a, np.int64) for a in (logged, pool_starts, pools))
-        log = kernels.Log(x.ravel(), logged, values, np.array(learnable, bool), pool_starts, pools)
-        checks.replayable(log, live)
+        log = kernels.LoggedEvents(x.ravel(), logged, values, np.array(learnable, bool), pool_starts, pools)
+        checks.walkable(log, live)
         picks, chances = np.empty((2, len(x)), np.int64), np.empty((4, len(x)))
-        out, first = Replayed(picks[0], picks[1], chances[0], chances[1], chances[2], chances[3]), 0
+        out, first = Walked(picks[0], picks[1], chances[0], chances[1], chances[2], chances[3]), 0
         while first < len(x):
             rate = -1.0 if epsilon is None else float(epsilon)
-            end = kernels.replay(self._solved(), log, first, rate, bool(random_ties), out)
+            end = kernels.walk_log(self._solved(), log, first, rate, bool(random_ties), out)
             seen = first + np.flatnonzero(
                 (out.picks[first:end] == logged[first:end]) & log.learnable[first:end]
             )

@@ -10,9 +10,6 @@ import numpy as np
 from banditstream.arrays import Floats, Hashes, Ints, Mask
 from banditstream.errors import SettingsError
 
-HOLDOUT, LEARN, DEPLOY, SHADOW = range(4)
-BUCKETS = ("holdout", "learn", "deploy", "shadow")
-
 LINEAR_POLICIES = ("linucb", "thompson", "epsilon-greedy")
 CONTEXT_FREE_POLICIES = ("context-free-epsilon-greedy", "context-free-ucb", "ucb1", "beta-thompson")
 POLICIES = LINEAR_POLICIES + CONTEXT_FREE_POLICIES

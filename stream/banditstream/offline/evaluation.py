@@ -9,6 +9,7 @@ import numpy as np
 
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
+from banditstream.inference import NetworkPolicy
 from banditstream.model import LinUCB
 from banditstream.offline import estimators as fixed_estimators
 from banditstream.offline.estimators import Accumulator, Estimate, Predictions, targets
@@ -17,10 +18,9 @@ from banditstream.offline.estimators.targets import Target
 from banditstream.offline.logs import Batch, Log
 from banditstream.offline.policies import Background, is_policy_name, make_policy
 from banditstream.offline.replay import Replay
-from banditstream.serving import Policy
 
 ESTIMATORS = ("replay", *fixed_estimators.ESTIMATORS)
-Tested = str | Policy | LinUCB | Target
+Tested = str | NetworkPolicy | LinUCB | Target
 _MAX_CELLS = 1 << 18  # rows × arms at a time, which stays near the CPU's cache
 
 
@@ -123,7 +123,7 @@ def evaluate(
     """One estimate for each policy and estimator. Memory does not grow with the log. Raises InputError.
 
     A policy is text, as for `banditstream evaluate --policy`, or in a mapping from labels also a
-    `Policy`, a `LinUCB` (frozen as it is) or a `Target`. With none, they are `logging`, `random` and,
+    `NetworkPolicy`, a `LinUCB` (frozen as it is) or a `Target`. With none, they are `logging`, `random` and,
     if the log has such traffic, `shadow`. `on_rows` gets the rows read so far in each pass.
     """
     for unknown in set(estimators) - set(ESTIMATORS):
@@ -160,7 +160,7 @@ def _job(
     policy: Tested, background: Background, learn_fraction: float, seed: int
 ) -> _Logging | _Learning | _Fixed:
     log = background.log
-    if isinstance(policy, Policy):
+    if isinstance(policy, NetworkPolicy):
         return _Fixed(targets.Trained(policy, log))
     if isinstance(policy, LinUCB):
         return _Fixed(targets.Greedy(policy, log))

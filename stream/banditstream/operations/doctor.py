@@ -5,19 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from banditstream.engine.records import Records
 from banditstream.errors import BanditStreamError, ClusterError
 from banditstream.features.encoders import Encoder, encoders, model_spec
+from banditstream.formats.records import Records
+from banditstream.inference.deployed import PolicyFile
 from banditstream.kafka import clients, topics
 from banditstream.kafka.groups import describe_group
+from banditstream.kafka.ports import Link
 from banditstream.operations.findings import Finding
 from banditstream.operations.live import connected, follow
 from banditstream.operations.samples import Samples, check_decisions
 from banditstream.settings import Settings
 from banditstream.settings.sections import Role
 from banditstream.worker.following import BATCH
-from banditstream.worker.policy_file import PolicyFile
-from banditstream.worker.ports import Link
 from banditstream.worker.restore import Restore
 
 _SAMPLE = 2000  # offsets of each topic, over all its partitions

@@ -10,11 +10,11 @@ import numpy as np
 from banditstream.engine.pipeline import Engine
 from banditstream.errors import ClusterError
 from banditstream.kafka.link import KafkaLink
+from banditstream.kafka.ports import Interrupted, Link
 from banditstream.model.statistics import COUNT, OPEN, REWARD, add_rows, columns
 from banditstream.settings import Settings
 from banditstream.settings.sections import Kafka
 from banditstream.worker.following import Follower
-from banditstream.worker.ports import Interrupted, Link
 
 _PATIENCE_S = 120.0
 

@@ -13,13 +13,13 @@ import numpy as np
 from banditstream.arrays import Floats
 from banditstream.engine.decider import Visits
 from banditstream.engine.decisions import Decision
-from banditstream.engine.events import Arm, Batch, Click, Impression, decode
 from banditstream.engine.placement import Placement
 from banditstream.engine.pool import Pool
-from banditstream.engine.records import Records, Rejected
 from banditstream.errors import ClusterError, InputError
 from banditstream.features.encoders import Encoder, Ignored
 from banditstream.features.schema import propose, to_toml
+from banditstream.formats.events import Arm, Click, Decoded, Impression, decode
+from banditstream.formats.records import Records, Rejected
 from banditstream.operations.findings import Finding
 from banditstream.settings import Settings
 
@@ -52,8 +52,8 @@ class Samples:
         for row, value in enumerate(self._arms.values):
             with suppress(InputError):  # the pool has kept the cause
                 self._described.append((row, decode(Arm, value)))
-        self._impressions = Batch(Impression, impressions, now_ms)
-        self._clicks = Batch(Click, clicks, now_ms)
+        self._impressions = Decoded(Impression, impressions, now_ms)
+        self._clicks = Decoded(Click, clicks, now_ms)
         # Taken before the encoder refuses any: their placement and times still tell something.
         self._visits, self._visit_rows = self._impressions.events, self._impressions.rows
         self._visit_ts = self._impressions.ts

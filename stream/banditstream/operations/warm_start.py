@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from banditstream.arrays import Floats, Ints
 from banditstream.engine import stored
-from banditstream.engine.events import event_time
 from banditstream.engine.pipeline import Engine
-from banditstream.engine.records import Outgoing
 from banditstream.engine.stored import CellRecord, Shape
 from banditstream.errors import ClusterError, InputError
 from banditstream.features.encoders import check_features, encoders
+from banditstream.formats.events import event_time
+from banditstream.formats.records import Outgoing
 from banditstream.kafka.transactions import Transactions
 from banditstream.model import ModelSpec, Totals, statistics
 from banditstream.model.archive import Archive

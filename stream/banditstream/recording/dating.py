@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from banditstream.arrays import Ints
-from banditstream.engine.events import Arm, decode
 from banditstream.errors import InputError
+from banditstream.formats.events import Arm, decode
 from banditstream.recording.lines import KEY, UNDATED, UNUSABLE, Lines
 from banditstream.recording.timeline import Timeline
 

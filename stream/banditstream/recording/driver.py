@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from banditstream.engine.decider import ServedPolicy
 from banditstream.engine.decisions import DECIDED, FLAGS, STALE, TS
-from banditstream.engine.events import MAX_AHEAD_MS, Arm, Batch
 from banditstream.engine.pipeline import PIECE, Engine, Offsets
-from banditstream.engine.records import Outgoing, Rejected, dead_letters, unkeyed
 from banditstream.engine.stored import Bookmark
+from banditstream.formats.events import MAX_AHEAD_MS, Arm, Decoded
+from banditstream.formats.records import Outgoing, Rejected, dead_letters, unkeyed
 from banditstream.recording.folder import Recording
 from banditstream.recording.lines import KEY, LINE, NO_LINES, UNDATED, UNUSABLE, Lines, keys_of
 from banditstream.recording.shown import RecordedDecisions
@@ -92,7 +92,7 @@ class Driver:
             # The pool does not read an arm's time, but here it says when the change happens.
             doubtful = np.flatnonzero((lines.ts == UNUSABLE) | (lines.ts > self._present_ms + MAX_AHEAD_MS))
             if len(doubtful):
-                self._reject(Batch(Arm, records.take(doubtful), self._present_ms).rejected)
+                self._reject(Decoded(Arm, records.take(doubtful), self._present_ms).rejected)
                 records = records.take(np.delete(np.arange(lines.size), doubtful))
             # The pool takes offsets as versions, so they must grow with time.
             first = self._arms.passed - lines.size

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import structlog
 
-from banditstream.engine.events import MAX_AHEAD_MS, Time, parse_time
+from banditstream.formats.events import MAX_AHEAD_MS, Time, parse_time
 from banditstream.recording.folder import Recording
 from banditstream.recording.lines import (
     LINE,

@@ -10,12 +10,12 @@ import numpy as np
 from numba import njit
 
 from banditstream.arrays import Bytes, Hashes, Ints
-from banditstream.engine import text
-from banditstream.engine.events import Id, Time, parse_time
-from banditstream.engine.records import Records
-from banditstream.engine.text import Text
 from banditstream.errors import InputError
 from banditstream.files import open_bytes
+from banditstream.formats import text
+from banditstream.formats.events import Id, Time, parse_time
+from banditstream.formats.records import Records
+from banditstream.formats.text import Text
 
 TS, KEY, LINE = range(3)
 UNUSABLE, UNDATED = -1, 0  # in place of a time

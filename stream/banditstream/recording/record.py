@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from banditstream.arrays import Ints
-from banditstream.engine.events import Arm, decode, parse_time
-from banditstream.engine.pool import listing_of
-from banditstream.engine.records import Records, Rejected, dead_letters
-from banditstream.engine.text import json_column
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Ignored
+from banditstream.features.listing import listing_of
 from banditstream.files import drafting
+from banditstream.formats.events import Arm, decode, parse_time
+from banditstream.formats.records import Records, Rejected, dead_letters
+from banditstream.formats.text import json_column
 from banditstream.recording.folder import (
     MANIFEST,
     ROLES,

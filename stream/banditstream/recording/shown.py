@@ -8,7 +8,6 @@ from msgspec import Meta
 from numba import njit
 
 from banditstream.arrays import Bytes, Ints, Mask
-from banditstream.engine import text
 from banditstream.engine.decisions import (
     BUCKET,
     FLAGS,
@@ -23,12 +22,13 @@ from banditstream.engine.decisions import (
     concat,
     starts_of,
 )
-from banditstream.engine.events import Id, Shown, Time, parse_time
 from banditstream.engine.pool import Arms
-from banditstream.engine.records import Rejected
-from banditstream.engine.weave import weave
 from banditstream.errors import BanditStreamError, InputError
-from banditstream.model import BUCKETS, SHADOW
+from banditstream.formats import text
+from banditstream.formats.decisions import BUCKETS, SHADOW
+from banditstream.formats.events import Id, Shown, Time, parse_time
+from banditstream.formats.records import Rejected
+from banditstream.formats.weave import weave
 from banditstream.recording.lines import KEY, LINE, NO_LINES, UNDATED, UNREADABLE, UNUSABLE, Lines, keys_of
 from banditstream.recording.lines import concat as concat_lines
 from banditstream.recording.timeline import NEVER, Cursor, Timeline

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from banditstream.engine.text import Text
+from banditstream.formats.text import Text
 from banditstream.recording.lines import LINE, NO_LINES, Lines, concat
 
 NEVER = 2**61

@@ -108,7 +108,7 @@ class Sidecar(Struct, frozen=True):
     port: Port = 8080
 
 
-class Log(Struct, frozen=True):
+class Logging(Struct, frozen=True):
     level: Literal["debug", "info", "warning", "error"] = "info"
 
 
@@ -120,4 +120,4 @@ class Settings(Struct, frozen=True):
     join: Join = field(default_factory=Join)
     worker: Worker = field(default_factory=Worker)
     sidecar: Sidecar = field(default_factory=Sidecar)
-    log: Log = field(default_factory=Log)
+    log: Logging = field(default_factory=Logging)

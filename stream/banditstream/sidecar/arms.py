@@ -7,8 +7,8 @@ import orjson
 from numba import njit
 
 from banditstream.arrays import Floats, Hashes, Ints
-from banditstream.engine.text import hash_ids
-from banditstream.model import HOLDOUT, SHADOW
+from banditstream.formats.decisions import HOLDOUT, SHADOW
+from banditstream.formats.text import hash_ids
 from banditstream.sidecar.decode import Columns
 from banditstream.sidecar.interval import REWARD, SHOWN, counts, ratio
 

@@ -14,8 +14,8 @@ import numpy as np
 from numba import njit
 
 from banditstream.arrays import Bytes, Floats, Hashes, Ints, Mask
-from banditstream.engine.text import Text, json_column
-from banditstream.model import BUCKETS
+from banditstream.formats.decisions import BUCKETS
+from banditstream.formats.text import Text, json_column
 from banditstream.sidecar.relative import MAX_REWARD, hash_users
 
 _EXCLUDED = re.compile(b'"excluded"')

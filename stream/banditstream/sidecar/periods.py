@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit
 
 from banditstream.arrays import Floats, Hashes, Ints
-from banditstream.model import BUCKETS, DEPLOY, HOLDOUT, LEARN, SHADOW
+from banditstream.formats.decisions import BUCKETS, DEPLOY, HOLDOUT, LEARN, SHADOW
 from banditstream.sidecar.arms import MAX_ARMS, OTHER
 from banditstream.sidecar.decode import Columns
 from banditstream.sidecar.interval import REWARD, SHOWN, ratio

@@ -10,9 +10,9 @@ from numba import njit
 from numpy.typing import ArrayLike
 
 from banditstream.arrays import Floats, Hashes, Ints
-from banditstream.engine.text import Text, hash_ids, json_column
 from banditstream.errors import InputError
-from banditstream.model import BUCKETS, DEPLOY, HOLDOUT, LEARN, SHADOW
+from banditstream.formats.decisions import BUCKETS, DEPLOY, HOLDOUT, LEARN, SHADOW
+from banditstream.formats.text import Text, hash_ids, json_column
 from banditstream.sidecar import users as user_counts
 from banditstream.sidecar.interval import MIN_CLICKING_GROUPS, REWARD, SHOWN, counts, ratio
 

@@ -8,7 +8,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from banditstream.arrays import Floats, Ints
-from banditstream.model import BUCKETS, HOLDOUT
+from banditstream.formats.decisions import BUCKETS, HOLDOUT
 from banditstream.sidecar.arms import ArmTable
 from banditstream.sidecar.decode import Columns, decode
 from banditstream.sidecar.interval import REWARD, SHOWN, counts

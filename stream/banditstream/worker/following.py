@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from banditstream.engine.pipeline import Engine
-from banditstream.engine.records import Records
 from banditstream.engine.stored import read_bookmark
+from banditstream.formats.records import Records
+from banditstream.kafka.ports import Link, Reader
 from banditstream.settings.sections import Role
-from banditstream.worker.ports import Link, Reader
 
 BATCH = 10_000
 

@@ -10,12 +10,12 @@ import structlog
 
 from banditstream.engine.decider import ServedPolicy
 from banditstream.engine.pipeline import PIECE, Engine
-from banditstream.engine.records import Outgoing, Records, unkeyed
 from banditstream.engine.sharing import Superseded
+from banditstream.formats.records import Outgoing, Records, unkeyed
+from banditstream.kafka.ports import Assignment, Commit, Interrupted, Link
 from banditstream.settings.sections import Settings
 from banditstream.worker.following import Follower
 from banditstream.worker.metrics import Status
-from banditstream.worker.ports import Assignment, Commit, Interrupted, Link
 from banditstream.worker.restore import Claim, Restore
 from banditstream.worker.watch import INPUTS, Watch, checked_counts
 

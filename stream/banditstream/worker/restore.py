@@ -11,11 +11,11 @@ import structlog
 from banditstream.engine import stored
 from banditstream.engine.decisions import DECIDED, FLAGS, LOST, Decision, Decisions
 from banditstream.engine.pipeline import Offsets
-from banditstream.engine.records import Records
 from banditstream.engine.stored import Bookmark
 from banditstream.errors import ClusterError
+from banditstream.formats.records import Records
+from banditstream.kafka.ports import Commit, Interrupted
 from banditstream.worker.following import Follower
-from banditstream.worker.ports import Commit, Interrupted
 
 _decode = msgspec.json.Decoder(Decision).decode
 

@@ -9,10 +9,10 @@ import structlog
 
 from banditstream import web
 from banditstream.features.encoders import model_spec
+from banditstream.inference.deployed import PolicyFile
 from banditstream.kafka.link import KafkaLink
 from banditstream.settings import Settings
 from banditstream.worker.member import Member
-from banditstream.worker.policy_file import PolicyFile
 from banditstream.worker.warm_up import warm_up
 
 

@@ -6,9 +6,9 @@ import orjson
 from msgspec.structs import replace
 
 from banditstream.engine.pipeline import Engine, Offsets
-from banditstream.engine.records import unkeyed
 from banditstream.engine.stored import Bookmark
 from banditstream.features.encoders import encoders
+from banditstream.formats.records import unkeyed
 from banditstream.settings.sections import Features, Settings
 
 

@@ -6,9 +6,9 @@ import structlog
 
 from banditstream.engine.pipeline import Engine
 from banditstream.errors import ClusterError
+from banditstream.kafka.ports import Answer, Interrupted, Link
 from banditstream.settings.sections import Kafka, Role, Settings
 from banditstream.worker.metrics import Status
-from banditstream.worker.ports import Answer, Interrupted, Link
 from banditstream.worker.restore import Claim
 
 INPUTS: tuple[Role, Role] = ("impressions", "clicks")

@@ -4,8 +4,8 @@ import json
 import numpy as np
 import pytest
 
-from banditstream.engine.pool import pool_version
 from banditstream.errors import InputError
+from banditstream.formats.decisions import sorted_pool_number
 from banditstream.offline.logs import LogOptions, open_log
 from banditstream.settings import parse_settings
 from tests.engine.rig import Rig
@@ -62,7 +62,7 @@ def test_a_recording_rebuilds_each_pool_from_its_arms(tmp_path):
     ]
     arms += [{"id": "b", "ts": T0 + 7, "features": [5]}]
     write(tmp_path / "arms.jsonl.gz", arms)
-    numbered = [outcome("b", pool=pool_version(pool), pool_size=len(pool)) for pool in ("abc", "bcd")]
+    numbered = [outcome("b", pool=sorted_pool_number(pool), pool_size=len(pool)) for pool in ("abc", "bcd")]
     write(tmp_path / "outcomes.jsonl.gz", numbered + [outcome("b", ts=T0 + late) for late in (1, 7, 9)])
     [batch] = open_log(tmp_path)
     assert pools(batch) == ["abc", "bcd", "abc", "bcd", "bc"]

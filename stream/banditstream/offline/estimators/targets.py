@@ -20,9 +20,9 @@ from banditstream.features.encoders import (
     meaning,
     stated_encoders,
 )
+from banditstream.inference import NetworkPolicy, Origin, is_policy_file, load_policy
 from banditstream.model import LinUCB
 from banditstream.offline.logs import Batch, Log
-from banditstream.serving import Origin, Policy, is_policy_file, load_policy
 
 
 class Target(ABC):
@@ -142,7 +142,7 @@ class Greedy(_Scoring):
 class Trained(_Scoring):
     """A BanditNet policy as a worker serves it: the first slot is drawn, and the rest are ranked."""
 
-    def __init__(self, policy: Policy, log: Log) -> None:
+    def __init__(self, policy: NetworkPolicy, log: Log) -> None:
         ours, theirs = policy.origin, origin_of(log)
         self._policy, self._seen = policy, ours.log_digest == theirs.log_digest
         self._columns: slice | list[int] = slice(None)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from banditstream.arrays import Floats
-from banditstream.engine.events import Arm, decode
-from banditstream.engine.pool import Listing, listing_of
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Ignored, Vectors
+from banditstream.features.listing import Listing, listing_of
+from banditstream.formats.events import Arm, decode
 from banditstream.offline.logs.encoding import Schema, fitting_encoder
 from banditstream.offline.logs.times import ordering_ms
 from banditstream.recording.dating import date_arms

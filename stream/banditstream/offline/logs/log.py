@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from banditstream.arrays import Floats, Hashes
-from banditstream.engine.text import hash_ids, json_column
 from banditstream.errors import InputError
+from banditstream.formats.text import hash_ids, json_column
 from banditstream.model.statistics import unusable
 from banditstream.offline.logs.batch import Batch
 from banditstream.settings import Settings

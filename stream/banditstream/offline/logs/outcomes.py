@@ -12,11 +12,11 @@ import msgspec
 import numpy as np
 
 from banditstream.arrays import Floats, Ints
-from banditstream.engine.events import Features, Time
-from banditstream.engine.pool import pool_version
 from banditstream.errors import InputError
 from banditstream.features.encoders import stated_encoders
 from banditstream.files import plain_or_gzip
+from banditstream.formats.decisions import arm_term, pool_number, sorted_pool_number
+from banditstream.formats.events import Features, Time
 from banditstream.offline.logs.arm_history import ArmHistory, pools_over_time
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.encoding import fitting_encoder
@@ -192,8 +192,9 @@ class OutcomesLog(Log):
         seen[None].update(change.arm for change in self._changes if change.features is not None)
         pools = {number: frozenset(map(str, arms)) for number, arms in seen.items()}
         for _, pool in pools_over_time(self._changes):
-            if (number := pool_version(list(pool))) in pools:
-                pools[number] = frozenset(pool)
+            for number in (pool_number(sum(map(arm_term, pool))), sorted_pool_number(pool)):
+                if number in pools:
+                    pools[number] = frozenset(pool)
         return pools
 
 

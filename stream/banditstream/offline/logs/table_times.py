@@ -7,7 +7,7 @@ from functools import cached_property
 import polars as pl
 
 from banditstream.arrays import Ints
-from banditstream.engine.events import EARLIEST_MS
+from banditstream.formats.events import EARLIEST_MS
 from banditstream.offline.logs.table_file import TableFile
 
 _PARTS = (

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from banditstream.arrays import Ints
-from banditstream.engine.events import Time, parse_time
 from banditstream.errors import InputError
+from banditstream.formats.events import Time, parse_time
 
 
 def ordering_ms(value: Time | None) -> int:

@@ -43,7 +43,7 @@ class Linear:
             contexts = np.ones((len(batch), 1))
         elif self._centres is not None:
             contexts = np.eye(len(self._centres)).take(segment_of(contexts, self._centres), axis=0)
-        result = self._model.replay(
+        result = self._model.walk_log(
             contexts,
             live.shown,
             batch.rewards,

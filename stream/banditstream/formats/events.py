@@ -10,8 +10,8 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from banditstream.arrays import Ints
-from banditstream.engine.records import Records, Rejected
 from banditstream.errors import InputError
+from banditstream.formats.records import Records, Rejected
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_SLOTS = 100
@@ -137,7 +137,7 @@ def _too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
     return not levels or any(_too_deep(item, levels - 1) for item in items)
 
 
-class Batch(Generic[Event]):
+class Decoded(Generic[Event]):
     """The usable events of some records, with `rows` pointing back at them; the rest are `rejected`."""
 
     def __init__(self, kind: type[Event], records: Records, now_ms: int) -> None:

@@ -13,8 +13,8 @@ from hypothesis.extra.numpy import arrays
 
 from banditstream import load_policy
 from banditstream.errors import InputError
-from banditstream.serving import Origin, policy_file, save_policy
-from tests.serving.policies import random_policy
+from banditstream.inference import Origin, policy_file, save_policy
+from tests.inference.policies import random_policy
 
 CONTEXTS = np.random.default_rng(0).normal(size=(600, 2))
 

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from banditstream.errors import ClusterError
 from banditstream.features.encoders import model_spec
 from banditstream.kafka import topics
-from banditstream.kafka.load import Load, delete_group, loading
+from banditstream.operations.load import Load, delete_group, loading
 from banditstream.settings import Settings, load_settings
 from banditstream.settings.sections import Topics
 from banditstream.simulate import Site

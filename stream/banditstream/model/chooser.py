@@ -17,7 +17,7 @@ from banditstream.model.spec import CONTEXT_FREE_POLICIES, Choices, ModelSpec, R
 _NOT_SERVED = np.empty(0)
 
 
-class Learner:
+class Chooser:
     """Decides for every bucket. It keeps no statistics of its own: `load` replaces all that it knows."""
 
     def __init__(self, spec: ModelSpec, shares: tuple[float, float, float]) -> None:
@@ -45,7 +45,7 @@ class Learner:
             effects, information = posterior.slot_effects, float(posterior.counts_open)
         holdout, learn, deploy = map(float, self._shares)
         epsilon, thompson = spec.epsilon if greedy else 0.0, spec.policy.endswith("thompson")
-        self._rule = kernels.Rule(
+        self._rule = kernels.Mixture(
             epsilon, thompson, holdout, learn, deploy, self._seed, information * effects**2
         )
         self._scratch = np.zeros((6, -(-totals.live // WIDTH) * WIDTH))

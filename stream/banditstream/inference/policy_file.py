@@ -13,7 +13,7 @@ import numpy as np
 
 from banditstream.errors import InputError
 from banditstream.files import write_atomically
-from banditstream.serving.policy import Origin, Policy, Scaling
+from banditstream.inference.policy import NetworkPolicy, Origin, Scaling
 
 VERSION = 1
 MAX_BYTES = 2 << 30
@@ -43,7 +43,7 @@ class _Header(_Version):
     layers: int
 
 
-def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+def save_policy(policy: NetworkPolicy, path: str | os.PathLike[str]) -> None:
     """Replace `path` in one step, so that a worker never reads half a policy."""
     header = msgspec.json.encode(_Header(VERSION, policy.arms, policy.origin, len(policy.layers)))
     arrays: dict[str, Any] = {_HEADER: np.frombuffer(header, np.uint8), **policy.arrays()}
@@ -61,7 +61,7 @@ def is_policy_file(path: Path) -> bool:
         return False
 
 
-def load_policy(path: str | os.PathLike[str]) -> Policy:
+def load_policy(path: str | os.PathLike[str]) -> NetworkPolicy:
     """What `banditstream train` wrote. Raises InputError if the file is anything else, or damaged."""
     with open(path, "rb") as file:
         try:
@@ -83,7 +83,7 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
             raise InputError(f"{path} is not a complete policy from `banditstream train`: {error}") from None
 
 
-def _policy(header: _Header, archive: Any) -> Policy:
+def _policy(header: _Header, archive: Any) -> NetworkPolicy:
     def read(name: str, dtype: Any, *shape: int | None) -> Any:
         array = archive[name]
         fits = array.ndim == len(shape) and all(
@@ -109,7 +109,7 @@ def _policy(header: _Header, archive: Any) -> Policy:
         weights = read(f"weights{depth}", np.float32, width, None)
         width = weights.shape[1]
         layers.append((weights, read(f"biases{depth}", np.float32, width)))
-    return Policy(
+    return NetworkPolicy(
         arms=header.arms,
         origin=header.origin,
         context_scaling=context_scaling,

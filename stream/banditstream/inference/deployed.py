@@ -4,10 +4,9 @@ from pathlib import Path
 
 import structlog
 
-from banditstream.engine.decider import ServedPolicy
 from banditstream.errors import BanditStreamError, SettingsError
 from banditstream.features.encoders import encoders, meaning
-from banditstream.serving import load_policy
+from banditstream.inference import NetworkPolicy, load_policy
 from banditstream.settings import Settings
 
 
@@ -21,7 +20,7 @@ class PolicyFile:
         self._stamp = self._look()
         self._policy = self._load()
 
-    def __call__(self) -> ServedPolicy | None:
+    def __call__(self) -> NetworkPolicy | None:
         if (stamp := self._look()) != self._stamp:
             self._stamp = stamp
             try:
@@ -39,7 +38,7 @@ class PolicyFile:
             return None
         return stat.st_ino, stat.st_mtime_ns, stat.st_size
 
-    def _load(self) -> ServedPolicy | None:
+    def _load(self) -> NetworkPolicy | None:
         if self._stamp is None:
             structlog.get_logger().warning(
                 "no policy file: deploy gets the best estimate", path=str(self._path)

@@ -6,10 +6,10 @@ from collections import Counter
 import orjson
 
 from banditstream import RelativeCtr
-from banditstream.kafka.traffic import run_readers
 from banditstream.simulate import read_labelled
 from banditstream.simulate.fitting import table_events
 from banditstream.simulate.readers import Readers
+from banditstream.simulate.traffic import run_readers
 from tests import needs
 from tests.deployment import Deployment, wait_until
 

@@ -4,10 +4,10 @@ import pytest
 
 from banditstream.errors import SettingsError
 from banditstream.features.encoders import Named
-from banditstream.serving import Origin, save_policy
+from banditstream.inference import Origin, save_policy
+from banditstream.inference.deployed import PolicyFile
 from banditstream.settings import parse_settings
-from banditstream.worker.policy_file import PolicyFile
-from tests.serving.policies import random_policy
+from tests.inference.policies import random_policy
 
 
 def test_a_policy_is_served_only_under_the_schema_that_it_was_trained_on(tmp_path):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from banditstream.serving import Origin, Policy, Scaling
+from banditstream.inference import NetworkPolicy, Origin, Scaling
 
 
 def random_policy(arms=("a", "b", "c"), context_dim=2, arm_dim=0, hidden=(8,), seed=0, origin=None):
@@ -12,7 +12,7 @@ def random_policy(arms=("a", "b", "c"), context_dim=2, arm_dim=0, hidden=(8,), s
     def draw(*shape):
         return rng.normal(scale=shape[0] ** -0.5 if shape[0] else 1, size=shape).astype(np.float32)
 
-    return Policy(
+    return NetworkPolicy(
         arms=list(arms),
         origin=origin or Origin(),
         context_scaling=Scaling(np.zeros(context_dim), np.ones(context_dim)),

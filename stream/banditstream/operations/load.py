@@ -12,10 +12,10 @@ from banditstream.engine.stored import read_bookmark
 from banditstream.errors import ClusterError
 from banditstream.kafka import clients
 from banditstream.kafka.link import KafkaLink
+from banditstream.kafka.ports import Interrupted
 from banditstream.kafka.reader import KafkaReader
 from banditstream.settings.sections import Kafka, Role
 from banditstream.simulate.events import Events, Record
-from banditstream.worker.ports import Interrupted
 
 _PIECE = 20_000
 _PATIENCE_S = 600.0

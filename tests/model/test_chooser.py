@@ -3,17 +3,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from banditstream.errors import SettingsError
-from banditstream.model import (
-    DEPLOY,
-    HOLDOUT,
-    LEARN,
-    POLICIES,
-    SHADOW,
-    Learner,
-    LinUCB,
-    ModelSpec,
-    statistics,
-)
+from banditstream.formats.decisions import DEPLOY, HOLDOUT, LEARN, SHADOW
+from banditstream.model import POLICIES, Chooser, LinUCB, ModelSpec, statistics
 from banditstream.model.posterior import Posterior
 from tests.model.naive import requests_of, totals_of
 
@@ -29,7 +20,7 @@ def counted_totals(counts, clicks):
 
 
 def loaded(totals, shares=(0, 1, 0), **settings):
-    learner = Learner(ModelSpec(1, **settings), shares)
+    learner = Chooser(ModelSpec(1, **settings), shares)
     learner.load(totals)
     return learner
 
@@ -116,7 +107,7 @@ def test_narrowing_within_a_batch_follows_reloading_after_every_decision():
     rng = np.random.default_rng(0)
     contexts = np.c_[np.ones(400), rng.random((400, 2))]
     totals = totals_of(np.empty((3, 0)), contexts, np.arange(400) % 2, rng.random(400) < 0.3)
-    learner, stepwise = Learner(ModelSpec(3, **PAPER), (0, 1, 0)), []
+    learner, stepwise = Chooser(ModelSpec(3, **PAPER), (0, 1, 0)), []
     learner.load(totals)
     batched = learner.decide(requests_of(contexts, counted=True)).arms
     for context in contexts:
@@ -130,7 +121,7 @@ def test_splitting_a_batch_changes_no_decision():
     rng = np.random.default_rng(0)
     contexts, buckets = rng.random((300, 3)), rng.choice(3, 300, p=SHARES)
     totals = totals_of(rng.random((11, 2)), contexts, rng.integers(9, size=300), rng.random(300) < 0.3)
-    whole, split = (Learner(ModelSpec(3, 2), SHARES) for _ in range(2))
+    whole, split = (Chooser(ModelSpec(3, 2), SHARES) for _ in range(2))
     whole.load(totals)
     split.load(totals)
     requests = requests_of(contexts, buckets, slots=2, counted=True)
@@ -162,7 +153,7 @@ def test_a_lower_slot_is_not_blamed_on_its_arm():
     np.testing.assert_allclose(Posterior(spec, totals).slot_effects, effects, rtol=0.06)
     np.testing.assert_allclose(LinUCB.from_totals(spec, totals).score([[1, 0], [1, 1]])[0], truth, atol=0.02)
     empty = counted_totals([0], [0])._replace(rows=np.zeros((1, statistics.row_width(2))))
-    archived = empty._replace(archive=Learner(spec, SHARES).fold(totals, np.arange(3)))
+    archived = empty._replace(archive=Chooser(spec, SHARES).fold(totals, np.arange(3)))
     np.testing.assert_allclose(Posterior(spec, archived).slot_effects, effects, rtol=0.06)
 
 

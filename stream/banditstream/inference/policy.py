@@ -40,7 +40,7 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Policy:
+class NetworkPolicy:
     """A softmax over score(x, a) = [h(x), 1] · (own[a] + v[a] @ shared)."""
 
     arms: list[str]
@@ -53,7 +53,7 @@ class Policy:
     arm_features: Floats  # (arms, arm_dim), as they were in the log
 
     def __repr__(self) -> str:
-        return f"Policy({self.digest}, {len(self.arms)} arms, {self.context_dim} context features)"
+        return f"NetworkPolicy({self.digest}, {len(self.arms)} arms, {self.context_dim} context features)"
 
     @property
     def context_dim(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from banditstream.arrays import Ints
-from banditstream.engine.records import Outgoing, Records
+from banditstream.formats.records import Outgoing, Records
 from banditstream.settings.sections import Role
 
 

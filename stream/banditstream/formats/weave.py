@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from banditstream.arrays import Bytes, Ints
-from banditstream.engine.text import Text
+from banditstream.formats.text import Text
 
 _STEP = 32  # bytes copied at a time; every buffer has this many to spare
 _LIST, _BYTES = 0xDD, 0xC6  # MessagePack's marks, each followed by a 32-bit length

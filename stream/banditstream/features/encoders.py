@@ -102,7 +102,7 @@ class Named:
             raise SettingsError(f"[features.{side}] makes {self.dim} columns, and the limit is {_MAX_DIM}")
         self.fingerprint = "named:" + hashlib.sha256(msgspec.json.encode(self.fields)).hexdigest()[:16]
         self._side = side
-        self._names = ["", *(name for name, field in self.fields.items() for _ in range(field.width))]
+        self.names = ["", *(name for name, field in self.fields.items() for _ in range(field.width))]
 
     def encode(self, values: Sequence[Value]) -> tuple[Floats, dict[int, str]]:
         objects: Sequence[Any] = values
@@ -121,7 +121,7 @@ class Named:
             for row, cause in field.fill(column, matrix[:, start : start + field.width]).items():
                 causes.setdefault(row, f".{name} {cause}")
             start += field.width
-        return _checked(matrix, causes, _FIELD_OF[self._side], self._names)
+        return _checked(matrix, causes, _FIELD_OF[self._side], self.names)
 
 
 class Projected:

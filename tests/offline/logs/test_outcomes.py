@@ -194,3 +194,9 @@ def test_a_file_of_arms_that_cannot_be_read_at_all_is_refused(tmp_path):
     (tmp_path / "arms.jsonl").write_text(json.dumps(GOOD_ARMS))
     with pytest.raises(InputError, match=r"no arm is usable: .*line 1: Expected `object`, got `array`"):
         read(tmp_path, [outcome()])
+
+
+def test_each_feature_column_is_named_for_its_field_or_its_place(tmp_path):
+    write(tmp_path / "arms.jsonl", [{"id": "a", "features": {"new": True}}])
+    log, _ = read(tmp_path, [outcome()])
+    assert (log.context_names, log.arm_names) == (["context[0]", "context[1]"], ["", "new"])

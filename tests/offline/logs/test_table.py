@@ -145,3 +145,12 @@ def test_thousands_marks_do_not_turn_numbers_into_categories(tmp_path, mark):
     rows = "".join(f'a,1,0.5,"{spent}"\n' for spent in ("7", f"1{mark}250", f"2{mark}500.5"))
     with pytest.raises(InputError, match=r"line 3: spent is .* not a number"):
         read(tmp_path, f"arm,reward,propensity,spent\n{rows}")
+
+
+def test_each_feature_column_is_named_for_its_field(tmp_path):
+    (tmp_path / "arms.csv").write_text("arm,price\na,3\n")
+    (tmp_path / "log.csv").write_text("arm,reward,city,age\na,0,Oslo,20\na,0,Lima,30\n")
+    log = open_log(tmp_path / "log.csv", options=LogOptions(arms_table=tmp_path / "arms.csv"))
+    assert (log.context_names, log.arm_names) == (["", "age", "city", "city"], ["price"])
+    log = open_log(tmp_path / "log.csv", options=LogOptions(ignored_columns=["city", "age"]))
+    assert (log.context_names, log.arm_names) == ([""], [])

@@ -10,7 +10,7 @@ from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Ignored, Vectors
 from banditstream.features.listing import Listing, listing_of
 from banditstream.formats.events import Arm, decode
-from banditstream.offline.logs.encoding import Schema, fitting_encoder
+from banditstream.offline.logs.encoding import Schema, column_names, fitting_encoder
 from banditstream.offline.logs.times import ordering_ms
 from banditstream.recording.dating import date_arms
 from banditstream.recording.lines import UNUSABLE, read_lines
@@ -51,6 +51,7 @@ class ArmHistory:
         if self._skipped and not has_arms:
             raise InputError(f"no arm is usable: {_first(self._skipped)}")
         self.arm_dim = encoder.dim if has_arms else 0
+        self.names = column_names(encoder) if has_arms else ()
         self.changes = _with_expiries(listed)
 
     @property

@@ -8,6 +8,11 @@ from banditstream.features.schema import propose
 Schema = dict[str, object]
 
 
+def column_names(encoder: Encoder | None) -> Sequence[str]:
+    """Empty where the columns have no names."""
+    return encoder.names if isinstance(encoder, Named) else ()
+
+
 def fitting_encoder(samples: Sequence[Value], side: str) -> tuple[Encoder | None, Schema | None]:
     """An encoder for values like these, if they hold anything, and the schema proposed for objects."""
     first = next((sample for sample in samples if sample), None)

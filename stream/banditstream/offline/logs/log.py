@@ -58,6 +58,8 @@ class Log(ABC):
     feature_names: Sequence[str] = ()  # of the context's columns, where they have names
     schema: dict[str, object] | None = None  # the [features.context] table, where one was proposed
     arm_schema: dict[str, object] | None = None  # likewise [features.arm]
+    _context_names: Sequence[str] = ()  # empty for vectors, whose columns have only places
+    _arm_names: Sequence[str] = ()
 
     def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
         self.paths = list(paths)
@@ -98,6 +100,16 @@ class Log(ABC):
     def name(self) -> str:
         more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
         return f"{self.paths[0]}{more}"
+
+    @property
+    def context_names(self) -> list[str]:
+        """The field behind each column of a context: repeated for a category's, and "" for the constant."""
+        return list(self._context_names or (f"context[{at}]" for at in range(self.context_dim)))
+
+    @property
+    def arm_names(self) -> list[str]:
+        """As `context_names`, for the columns of the arms' features."""
+        return list(self._arm_names or (f"features[{at}]" for at in range(self.arm_dim)))
 
     @property
     def notes(self) -> list[str]:

@@ -19,7 +19,7 @@ from banditstream.formats.decisions import arm_term, pool_number, sorted_pool_nu
 from banditstream.formats.events import Features, Time
 from banditstream.offline.logs.arm_history import ArmHistory, pools_over_time
 from banditstream.offline.logs.batch import Batch, Pools
-from banditstream.offline.logs.encoding import fitting_encoder
+from banditstream.offline.logs.encoding import column_names, fitting_encoder
 from banditstream.offline.logs.files import json_lines
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 from banditstream.offline.logs.times import times_ms
@@ -60,9 +60,11 @@ class OutcomesLog(Log):
             contexts = [outcome.context for outcome in next(runs, [])]
             self._encoder, self.schema = fitting_encoder(contexts, "context")
         self.context_dim = self._encoder.dim if self._encoder else 1
+        self._context_names = column_names(self._encoder) if self._encoder else [""]
 
         history = ArmHistory([path for path in arms_files if path], arm_encoder)
         self.arm_dim, self.arm_schema = history.arm_dim, history.schema
+        self._arm_names = history.names
         self._changes = history.changes
         self._arm_oddities.update(history.oddities)
         added = [change for change in self._changes if change.features is not None]

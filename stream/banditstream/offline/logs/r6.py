@@ -30,6 +30,8 @@ class R6Log(Log):
             raise InputError(f"{self.name} mix R6A and R6B files, whose features differ")
         is_r6b = any(kinds.values())
         self.context_dim, self.arm_dim = _R6B_DIMS if is_r6b else _R6A_DIMS
+        self._context_names = ["", *(f"user {at}" for at in range(2, self.context_dim + 1))]
+        self._arm_names = ["", *(f"article {at}" for at in range(2, self.arm_dim + 1))][: self.arm_dim]
         self._prefix = "id-" if is_r6b else ""
         self._features = np.zeros((0, self.arm_dim))
         self._odd_articles: set[int] = set()

@@ -56,12 +56,13 @@ class TableLog(Log):
         columns = options.feature_columns or self._default_features(first)
         self._contexts = TableFeatures(first, columns, context_encoder, "context")
         self.context_dim, self.feature_names = self._contexts.dim, self._contexts.names
-        self.schema = self._contexts.schema
+        self.schema, self._context_names = self._contexts.schema, self._contexts.column_names
         self._features_of: dict[str, Floats] = {}
         if options.arms_table and (arm_encoder is None or arm_encoder.dim):
             file = TableFile(options.arms_table, [self._columns["arm"]])
             features = TableFeatures(file, other_columns(file, [self._columns["arm"]]), arm_encoder, "arm")
             self.arm_dim, self.arm_schema = features.dim, features.schema
+            self._arm_names = features.column_names
             self._read_arm_features(file, features)
 
     def _default_features(self, file: TableFile) -> Sequence[str]:

@@ -12,7 +12,7 @@ from banditstream.arrays import Floats
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Named, Value
 from banditstream.features.schema import Boolean, Field, Number
-from banditstream.offline.logs.encoding import Schema, fitting_encoder
+from banditstream.offline.logs.encoding import Schema, column_names, fitting_encoder
 from banditstream.offline.logs.table_file import TableFile
 from banditstream.offline.logs.table_labels import labels
 
@@ -48,6 +48,7 @@ class TableFeatures:
         self._encoder = encoder
         self.dim = encoder.dim if encoder else max(1, len(self.columns))
         self.names = () if encoder else tuple(self.columns)
+        self.column_names = column_names(encoder) if encoder else self.columns or [""]
 
     def encode(self, file: TableFile, frame: pl.DataFrame, oddities: Counter[str]) -> Floats:
         """Cells whose meaning had to be assumed are counted in `oddities`."""

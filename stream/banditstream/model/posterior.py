@@ -166,5 +166,5 @@ class Posterior:
         archive.row += rows.sum(axis=0)
         archive.feature_moments += np.stack([self._extended[arms], self._extended[arms] ** 2]).sum(axis=1)
         archive.evidence += self._evidence[arms].sum(axis=0)
-        archive.slot_rewards += self._slot_parts[arms].sum(axis=0)
+        archive.slot_rewards += self._slot_parts.of(arms)
         return archive.flat

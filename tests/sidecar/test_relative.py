@@ -108,7 +108,7 @@ def test_no_ratio_without_a_holdout_for_shadow_traffic_or_for_negative_means():
     [
         ((["u"], ["learn"], [float("nan")]), r"rewards\[0\] is nan"),
         ((["u"], ["learn"], ["yes"]), "rewards must be numbers"),
-        ((["u"], ["control"], [1]), "'control'"),
+        ((["u"], ["treated"], [1]), "'treated'"),
         ((["u", "v"], ["learn"], [1]), "differ in length"),
         (([{"id": 1}], ["learn"], [1]), "users must be"),
     ],

@@ -164,8 +164,8 @@ def test_it_creates_its_topic_and_refuses_a_newer_checkpoint(deployment):
     sidecar.process.stop()
     (made,) = (topic for topic in topics.inspect_topics(deployment.settings.kafka) if topic.role == "sidecar")
     assert (made.partitions, made.config["cleanup.policy"]) == (1, "compact")
-    deployment.produce("sidecar", [("checkpoint", b'{"v":2}\n')])
+    deployment.produce("sidecar", [("checkpoint", b'{"v":3}\n')])
     refusal = deployment.run("sidecar")
     assert refusal.returncode == 1
-    assert "format 2" in refusal.log
+    assert "format 3" in refusal.log
     assert "Traceback" not in refusal.log

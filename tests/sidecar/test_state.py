@@ -45,7 +45,7 @@ def test_a_restored_sidecar_goes_on_exactly_as_the_first(state):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda stored: stored.replace(b'{"v":1', b'{"v":2', 1), "format 2.*upgrade"),
+        (lambda stored: stored.replace(b'{"v":2', b'{"v":3', 1), "format 3.*upgrade"),
         (lambda stored: stored[:-500], "damaged"),
         (lambda stored: b"hello", "damaged"),
         (lambda stored: stored.replace(b'"outcomes"', b'"others"', 1), "counts others, not outcomes"),

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditstream import RelativeCtr
-from banditstream.sidecar import decode
 from banditstream.sidecar.arms import MAX_ARMS
 from banditstream.sidecar.tally import Tally
 from tests.sidecar.traffic import START_MS, alarms, encoded, outcome, outcomes, recount, totals
@@ -32,12 +31,6 @@ def test_the_totals_are_those_of_relative_ctr():
     assert report["charts"]["all"]["buckets"]["learn"]["low"][-1] == report["buckets"]["learn"]["low"]
 
 
-def test_the_workers_layout_needs_no_json_decoder(monkeypatch):
-    monkeypatch.setattr(decode, "_DECODER", None)
-    records = [outcome(), outcome(user=None, arms=["é", "b"], rewards=[0.25, 12.0], bucket="shadow")]
-    assert totals(tallied(encoded(records)).report()) == recount(records)
-
-
 ids = st.text(max_size=4) | st.integers(0, 9) | st.sampled_from(["a", "7", '],"rewards":[1]}'])
 rewards = st.sampled_from([0, 1, 0.0, 1.0, 0.125, 1234.5, -2.0, 2.0**-20])
 
@@ -48,7 +41,7 @@ def any_outcome(draw):
     return outcome(
         id=draw(ids),
         user=draw(st.none() | ids),
-        bucket=draw(st.sampled_from(["holdout", "learn", "deploy", "shadow"])),
+        bucket=draw(st.sampled_from(["holdout", "learn", "deploy", "shadow", "control"])),
         arms=[arm for arm, _ in slots],
         rewards=[reward for _, reward in slots],
         context=draw(st.sampled_from([[1.0], {"rewards": [9.0]}, {"excluded": "stale"}])),

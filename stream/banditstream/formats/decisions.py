@@ -12,8 +12,8 @@ from banditstream.formats.events import Features, Time
 VERSION = 1
 
 HOLDOUT, LEARN, DEPLOY, SHADOW, CONTROL = range(5)
-BUCKETS = ("holdout", "learn", "deploy", "shadow")
-Bucket = Literal["holdout", "learn", "deploy", "shadow"]
+BUCKETS = ("holdout", "learn", "deploy", "shadow", "control")
+Bucket = Literal["holdout", "learn", "deploy", "shadow", "control"]
 
 _Ids = tuple[int | str, ...]
 _SUMMED = 1 << 48

@@ -7,7 +7,7 @@ import orjson
 from numba import njit
 
 from banditstream.arrays import Floats, Hashes, Ints
-from banditstream.formats.decisions import HOLDOUT, SHADOW
+from banditstream.formats.decisions import DEPLOY, HOLDOUT
 from banditstream.formats.text import hash_ids
 from banditstream.sidecar.decode import Columns
 from banditstream.sidecar.interval import REWARD, SHOWN, counts, ratio
@@ -102,7 +102,7 @@ def _find(known: Hashes, keys: Hashes) -> Ints:
 def _add(sums: Floats, rows: Ints, users: Hashes, buckets: Ints, slots: Ints, rewards: Floats) -> None:
     first = 0
     for outcome in range(len(users)):
-        if buckets[outcome] != SHADOW:
+        if buckets[outcome] <= DEPLOY:
             side = _BASE if buckets[outcome] == HOLDOUT else _LIFTED
             group = users[outcome] % np.uint64(_GROUPS)
             for slot in range(first, first + slots[outcome]):

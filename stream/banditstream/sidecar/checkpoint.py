@@ -14,7 +14,7 @@ from banditstream.errors import InputError
 from banditstream.sidecar.relative import Shares
 from banditstream.sidecar.tally import Tally
 
-VERSION = 1
+VERSION = 2
 
 
 class Gap(msgspec.Struct):
@@ -60,7 +60,9 @@ def restore(checkpoint: bytes) -> tuple[Tally, Progress]:
             tally.arms.labels = header.labels
             with np.load(io.BytesIO(archive), allow_pickle=False) as stored:
                 for name, array in tally.arrays().items():
-                    array[...] = stored[name]
+                    old = stored[name]
+                    # Format 1 had fewer buckets, and the new ones come last.
+                    array[tuple(map(slice, old.shape)) if version == 1 else ...] = old
             return tally, header.progress
     except (ValueError, KeyError, EOFError, msgspec.DecodeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"the checkpoint is damaged ({error})") from None

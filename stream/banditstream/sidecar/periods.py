@@ -26,7 +26,7 @@ class Periods:
     def __init__(self, width_ms: int, count: int, *, stretch: bool = False) -> None:
         self._stretch = stretch
         self.frame = np.array([width_ms, 0], np.int64)  # the width, and the number of the first period
-        self.sums = np.zeros((count, SHADOW, _GROUPS, 2))  # the randomised buckets only
+        self.sums = np.zeros((count, len(BUCKETS), _GROUPS, 2))  # without shadow traffic
         self.shown = np.zeros((count, MAX_ARMS + 1))  # by row of the arm table, where the model chose
 
     def cover(self, oldest_ms: int, newest_ms: int) -> None:

@@ -11,14 +11,15 @@ from numpy.typing import ArrayLike
 
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
-from banditstream.formats.decisions import BUCKETS, DEPLOY, HOLDOUT, LEARN, SHADOW
+from banditstream.formats.decisions import BUCKETS, CONTROL, DEPLOY, HOLDOUT, LEARN, SHADOW
 from banditstream.formats.text import Text, hash_ids, json_column
 from banditstream.sidecar import users as user_counts
 from banditstream.sidecar.interval import MIN_CLICKING_GROUPS, REWARD, SHOWN, counts, ratio
 
 GROUPS = 256
 MAX_REWARD = 1e100  # sums of squares stay finite
-Shares = tuple[float, float, float]
+Shares = tuple[float, ...]  # of holdout, learn, deploy and, optionally, control
+_SPLIT = (HOLDOUT, LEARN, DEPLOY, CONTROL)
 # Not the seed that assigns buckets: groups and sketches need a hash that says nothing of the bucket.
 # Checkpoints depend on it.
 _SEED = 0xC3A5_C85C_97CB_3127
@@ -35,13 +36,15 @@ def alarm(name: str, message: str) -> dict[str, str]:
 class RelativeCtr:
     """Counts impressions and clicks by bucket, in memory that does not grow with the number of users.
 
-    `shares`, the intended shares of holdout, learn and deploy, turns on the sample-ratio alarm.
+    `shares`, the intended shares of holdout, learn, deploy and control, turns on the sample-ratio alarm.
     """
 
     def __init__(self, shares: Shares | None = None) -> None:
-        if shares is not None and not (len(shares) == 3 and min(shares) >= 0 and abs(sum(shares) - 1) < 1e-6):
-            raise InputError(f"shares must be those of holdout, learn and deploy, and sum to 1: got {shares}")
-        self.shares = shares
+        if shares and not (len(shares) in (3, 4) and min(shares) >= 0 and abs(sum(shares) - 1) < 1e-6):
+            raise InputError(
+                f"shares must be those of holdout, learn, deploy and control, and sum to 1: got {shares}"
+            )
+        self.shares = shares and (*shares, 0.0)[:4]
         self.sums = np.zeros((len(BUCKETS), GROUPS, 2))
         self.sketches = np.zeros((len(BUCKETS), user_counts.REGISTERS), np.uint8)
 
@@ -85,10 +88,11 @@ class RelativeCtr:
         for name, figures in report["buckets"].items():
             figures["users"] = users[BUCKETS.index(name)]
         report["alarms"] = []
-        if self.shares and user_counts.mismatched(users[:SHADOW], self.shares):
+        users = [users[code] for code in _SPLIT]
+        if self.shares and user_counts.mismatched(users, self.shares):
             split = "; ".join(
-                f"{name} has {count / sum(users[:SHADOW]):.1%} and should have {share:.1%}"
-                for name, count, share in zip(BUCKETS, users, self.shares, strict=False)
+                f"{BUCKETS[code]} has {count / sum(users):.1%} and should have {share:.1%}"
+                for code, count, share in zip(_SPLIT, users, self.shares, strict=True)
                 if count or share
             )
             message = (

@@ -21,7 +21,7 @@ const ALARMS = {
   kafka_unreachable: "Not reading from Kafka",
   checkpoint_failing: "Checkpoints are failing",
 };
-const ROLES = { holdout: "random choice", learn: "explores and learns", deploy: "best estimate", shadow: "another system’s choice" };
+const ROLES = { holdout: "random choice", learn: "explores and learns", deploy: "best estimate", control: "the site’s own ranking", shadow: "another system’s choice" };
 const LEFT_OUT = { stale: "decided too late", not_shown: "never displayed", other: "excluded for another cause", unreadable: "unreadable" };
 const SORT_KEYS = {
   id: (arm) => arm.id,

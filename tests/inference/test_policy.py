@@ -103,7 +103,7 @@ def test_a_cut_or_damaged_file_is_refused_or_unharmed(saved):
     whole, digest = saved.read_bytes(), load_policy(saved).digest
     for size in range(0, len(whole), 97):
         saved.write_bytes(whole[:size])
-        with pytest.raises(InputError, match="not a complete policy"):
+        with pytest.raises(InputError, match="not a usable policy file"):
             load_policy(saved)
     for place in range(0, len(whole), 7):
         saved.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])

@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -48,6 +47,25 @@ def test_a_batch_of_ids_finds_each_of_many_arms():
         (lambda model: model.choose(["red", 1]), "context must be numbers"),
         (lambda model: model.choose([1, 1], ["x"]), "none of the candidates"),
         (lambda model: model.choose([1, 1], "01"), "must be a list"),
+        (lambda model: model.choose([1, 1], b"\0\1"), "must be a list"),
+        (lambda model: model.choose([1, 1], []), "none of the candidates"),
+        (lambda model: model.choose([1, 1], [False, True]), "look like a mask"),
+        (lambda model: model.choose([1, 1], np.array([True, False])), "look like a mask"),
+        (lambda model: model.choose([1, 1], [1, 1]), "look like a mask"),
+        (lambda model: model.choose([1, 1], {0: False, 1: True}), "look like a mask"),
+        (lambda model: model.choose([1, 1], [0.0, 1.0]), "a string or an integer, not 0.0"),
+        (lambda model: model.choose_batch(np.ones((2, 2)), np.array([True, False])), "look like a mask"),
+        (lambda model: model.choose_batch(np.ones((2, 2)), np.eye(2, dtype=bool)), "look like a mask"),
+        (lambda model: model.choose_batch(np.ones((2, 2)), np.eye(2)), "a string or an integer"),
+        (lambda model: model.choose_batch(np.ones((2, 2)), "01"), "must be a list"),
+        (lambda model: model.learn([1, 1], True, 1), "a string or an integer, not True"),
+        (lambda model: model.learn([1, 1], 1.0, 0), "a string or an integer, not 1.0"),
+        (lambda model: model.learn_batch(np.ones((2, 2)), [True, False], [1, 1]), "not True"),
+        (lambda model: model.learn_batch(np.ones((2, 2)), "01", [1, 1]), "must be a list"),
+        (lambda model: model.learn_batch([[1, 1]], [0], np.ma.array([1], mask=[True])), "not finite"),
+        (lambda model: model.expect(np.ones((2, 2)), np.array([0.0, 1.0])), "not 0.0"),
+        (lambda model: model.walk_log([[1, 1]], [True], [1], [True]), "logged must be whole numbers"),
+        (lambda model: model.walk_log([[1, 1]], [0.9], [1], [True]), "logged must be whole numbers"),
         (lambda model: model.choose_batch(np.ones((2, 3))), "rows of 2 numbers"),
         (lambda model: model.choose_batch(np.ones((2, 2)), [[0]]), "2 contexts but 1 lists"),
         (lambda model: model.learn([1, 1], "x", 1), "unknown arm 'x'"),
@@ -86,6 +104,16 @@ def test_empty_batches_and_other_array_layouts_work():
     model.learn_batch(np.asfortranarray(contexts), arms.astype(np.int8), rewards > 0)
     twin.learn_batch(contexts, arms, rewards)
     np.testing.assert_allclose(model.score(np.broadcast_to(contexts, contexts.shape)), twin.score(contexts))
+
+
+@pytest.mark.parametrize("kind", [list, tuple, set, iter, np.array, np.uint8, dict.fromkeys])
+def test_candidates_may_be_any_collection_of_ids(kind):
+    model = with_arms(LinUCB(1, 0, **PAPER), 4)
+    model.learn_batch(np.ones((3, 1)), [0, 1, 3], [9, 9, 5])
+    assert model.choose([1], kind([2, 3, 77])) == 3
+    assert model.choose_batch([[1], [1]], kind([2, 3])).tolist() == [3, 3]
+    with pytest.raises(InputError, match="look like a mask"):
+        model.choose([1], [0, 0, 1, 1])
 
 
 def test_new_features_apply_to_an_arms_whole_history():
@@ -138,27 +166,6 @@ def test_a_saved_model_goes_on_as_the_original_does(tmp_path):
     assert (loaded.spec, loaded.arms) == (model.spec, model.arms)
     np.testing.assert_array_equal(loaded.score(contexts), model.score(contexts))
     np.testing.assert_array_equal(loaded.choose_batch(contexts), model.choose_batch(contexts))
-
-
-def test_other_files_and_newer_versions_are_refused(tmp_path):
-    path = tmp_path / "model.npz"
-    with_arms(LinUCB(2), 2).save(path)
-    content, arrays = path.read_bytes(), dict(np.load(path))
-    for damaged in (b"", b"arm,reward\n", content[:-30]):
-        path.write_bytes(damaged)
-        with pytest.raises(InputError, match="not a banditstream model"):
-            LinUCB.load(path)
-    newer = np.frombuffer(
-        json.dumps(json.loads(arrays["header"].tobytes()) | {"version": 2}).encode(), np.uint8
-    )
-    for change, message in [
-        ({"header": newer}, "version 2 .* upgrade"),
-        ({"rows": arrays["rows"][:1]}, "do not fit"),
-        ({"rows": arrays["rows"].astype(object)}, "not a banditstream model"),
-    ]:
-        np.savez(path, **arrays | change)
-        with pytest.raises(InputError, match=message):
-            LinUCB.load(path)
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch):

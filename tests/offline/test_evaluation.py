@@ -284,7 +284,7 @@ def test_a_learning_policy_is_replayed_with_its_options(shop):
         (["--policy", "missing.policy"], "path of a file"),
         (["--policy", "linucb", "--estimator", "dr"], "only estimator is replay"),
         (["--policy", "random", "--alpha", "1"], "applies to none"),
-        (["--policy", __file__], "not a banditstream model"),
+        (["--policy", __file__], "not a usable model file"),
     ],
 )
 def test_likely_mistakes_are_explained(shop, arguments, cause):

@@ -76,9 +76,9 @@ def _or_model_file(from_log: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(from_log)
     def run(paths: tuple[Path, ...], config: Path | None, as_json: bool, **others: Any) -> None:
-        import zipfile
+        from banditstream.files import looks_like_archive
 
-        if not any(map(zipfile.is_zipfile, paths)):
+        if not any(map(looks_like_archive, paths)):
             return from_log(paths=paths, config=config, as_json=as_json, **others)
         if len(paths) > 1:
             raise click.UsageError("a model file is imported alone")

@@ -5,7 +5,6 @@ This module applies, saves and loads them, and needs only NumPy. `conjoint_fit` 
 
 import hashlib
 import io
-import zipfile
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
-from banditstream.files import write_atomically
+from banditstream.files import open_arrays, write_atomically
 
 _VERSION = 1
 _MAX_MB = 256
@@ -95,22 +94,16 @@ class Conjoint:
 
 def load_conjoint(path: Path | str) -> Conjoint:
     """Read what `Conjoint.save` wrote. Raises `InputError`."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > _MAX_MB << 20:
-                raise InputError(f"it unpacks to over {_MAX_MB} MB")
-        with np.load(path, allow_pickle=False) as arrays:
-            if (version := int(arrays["conjoint_version"])) > _VERSION:
-                raise InputError(f"it has format version {version}; upgrade banditstream to read it")
-            users, articles = (
-                Side(
-                    arrays[f"{side}_kept"],
-                    arrays[f"{side}_projection"],
-                    arrays[f"{side}_centres"],
-                    float(arrays[f"{side}_width"]),
-                )
-                for side in ("users", "articles")
+    with open_arrays(Path(path), "features", _MAX_MB << 20) as arrays:
+        if (version := int(arrays["conjoint_version"])) > _VERSION:
+            raise InputError(f"it has format version {version}; upgrade banditstream to read it")
+        users, articles = (
+            Side(
+                arrays[f"{side}_kept"],
+                arrays[f"{side}_projection"],
+                arrays[f"{side}_centres"],
+                float(arrays[f"{side}_width"]),
             )
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, MemoryError) as error:
-        raise InputError(f"{path} is not a usable file from `banditstream features fit`: {error}") from None
+            for side in ("users", "articles")
+        )
     return Conjoint(users, articles)

@@ -2,35 +2,19 @@
 
 import io
 import os
-import zipfile
-import zlib
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from banditstream.errors import InputError
-from banditstream.files import write_atomically
+from banditstream.files import archive_kind, open_arrays, write_atomically
 from banditstream.inference.policy import NetworkPolicy, Origin, Scaling
 
 VERSION = 1
 MAX_BYTES = 2 << 30
 _HEADER = "banditnet"
-# What zipfile, NumPy and msgspec raise for bytes that are not what they should be.
-_DAMAGE = (
-    ValueError,
-    KeyError,
-    EOFError,
-    OSError,
-    MemoryError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    msgspec.DecodeError,
-    TokenError,
-)
 
 
 class _Version(msgspec.Struct):
@@ -54,33 +38,20 @@ def save_policy(policy: NetworkPolicy, path: str | os.PathLike[str]) -> None:
 
 def is_policy_file(path: Path) -> bool:
     """Whether `path` claims to be a policy file, of any version."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return f"{_HEADER}.npy" in archive.namelist()
-    except zipfile.BadZipFile:
-        return False
+    return archive_kind(path) == "policy"
 
 
 def load_policy(path: str | os.PathLike[str]) -> NetworkPolicy:
     """What `banditstream train` wrote. Raises InputError if the file is anything else, or damaged."""
-    with open(path, "rb") as file:
-        try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                members = archive.zip.infolist() if archive.zip else []
-                if sum(member.file_size for member in members) > MAX_BYTES:
-                    raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
-                header = archive[_HEADER].tobytes()
-                version = msgspec.json.decode(header, type=_Version).version
-                if version > VERSION:
-                    raise InputError(
-                        f"{path} is a version {version} policy, and this release reads up to "
-                        f"version {VERSION}. Upgrade banditstream"
-                    )
-                return _policy(msgspec.json.decode(header, type=_Header), archive)
-        except InputError:
-            raise
-        except _DAMAGE as error:
-            raise InputError(f"{path} is not a complete policy from `banditstream train`: {error}") from None
+    with open_arrays(Path(path), "policy", MAX_BYTES) as archive:
+        header = archive[_HEADER].tobytes()
+        version = msgspec.json.decode(header, type=_Version).version
+        if version > VERSION:
+            raise InputError(
+                f"it is a version {version} policy, and this release reads up to "
+                f"version {VERSION}. Upgrade banditstream"
+            )
+        return _policy(msgspec.json.decode(header, type=_Header), archive)
 
 
 def _policy(header: _Header, archive: Any) -> NetworkPolicy:

@@ -70,20 +70,20 @@ class Ledger:
             self._unfoldable = int((~settled).sum())
             self._fold((live + np.flatnonzero(settled)).tolist())
 
-    def check_merge(self, other: "Ledger") -> None:
-        for position, name in enumerate(other.roster.names):
+    def check_merge(self, theirs: Totals) -> None:
+        for name, features in zip(theirs.arms, theirs.features, strict=True):
             mine = self.roster.get(name)
-            if mine is not None and (self.features[mine] != other.features[position]).any():
+            if mine is not None and (self.features[mine] != features).any():
                 raise InputError(f"arm {name!r} has different features in the two models")
 
-    def merge(self, other: "Ledger", factor: float) -> None:
-        """Add the other's statistics, its outcomes scaled by `factor`. An arm live in either is live."""
-        mine, theirs = self.totals(), other.totals()
+    def merge(self, their_ids: list[Arm], theirs: Totals, factor: float) -> None:
+        """Add another's statistics, its outcomes scaled by `factor`. An arm live in either is live."""
+        mine = self.totals()
         ids: dict[str, Arm] = {}
-        for arm in [*self.roster.ids[: mine.live], *other.roster.ids[: theirs.live]]:
+        for arm in [*self.roster.ids[: mine.live], *their_ids[: theirs.live]]:
             ids.setdefault(str(arm), arm)
         live = len(ids)
-        for arm in [*self.roster.ids, *other.roster.ids]:
+        for arm in [*self.roster.ids, *their_ids]:
             ids.setdefault(str(arm), arm)
         roster = Roster(list(ids.values()), live)
         features, rows = np.empty((len(ids), self.spec.arm_dim)), np.zeros((len(ids), self.rows.shape[1]))

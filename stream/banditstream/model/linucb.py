@@ -2,30 +2,32 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy import ascontiguousarray
 from numpy.typing import ArrayLike, NDArray
 
 from banditstream.arrays import Floats, Ints, Mask
 from banditstream.errors import InputError, SettingsError
-from banditstream.model import checks, kernels, statistics
+from banditstream.model import checks, kernels, names, statistics
 from banditstream.model.kernels import ALPHA, DRAWS, ROOM, SEED, Walked, choose_one, learn_one
 from banditstream.model.lanes import WIDTH
 from banditstream.model.ledger import Ledger
 from banditstream.model.posterior import Posterior, Tuning
-from banditstream.model.roster import Arm, Roster, as_arm
+from banditstream.model.roster import ID_TYPES, Arm, Roster, as_arm
 from banditstream.model.spec import ModelSpec, Totals
 from banditstream.model.storage import read_model, write_model
 
-Arms = Sequence[Arm] | NDArray[Any]
+Arms = Iterable[Arm]
+Features = ArrayLike | Mapping[str, float]
 
 _NOBODY = np.empty(0, np.int64)
 _FLOAT = np.dtype(np.float64)
+_UNNAMED = frozenset({list, tuple, np.ndarray})
 _JOURNAL_LINES = 1024
 _REFACTOR_EVERY = 32_768  # rank-one updates, for each 64 arms
 
@@ -36,6 +38,9 @@ class LinUCB:
     With `alpha`, `ridge` and `shared_ridge` given, this is exactly the paper's model: Algorithm 1
     when `arm_dim` is 0, and Algorithm 2 otherwise. Each one that is left out tunes itself. A call
     that raises `InputError` leaves the model unchanged. Calls must not overlap between threads.
+
+    Features that come with names, as in a pandas or Polars frame, go by name. The first that it learns
+    from set `context_names` and `arm_names`, the order in which plain lists and arrays are read.
     """
 
     def __init__(
@@ -53,6 +58,8 @@ class LinUCB:
             context_dim, arm_dim, "linucb", alpha, ridge, shared_ridge, half_life_s=half_life_s, seed=seed
         )
         self.encoding: int | None = None  # a checksum of the feature settings, if a worker learned it
+        self.context_names: names.Names = None
+        self.arm_names: names.Names = None
         self._ledger = Ledger(self.spec)
         self._shape = (self.spec.context_dim,)
         self._now_s: float | None = None
@@ -76,12 +83,12 @@ class LinUCB:
         """The α in use: as given, or as tuned so far."""
         return float(self._solved(retune=True)[ALPHA]) if self.spec.alpha is None else self.spec.alpha
 
-    def add_arm(self, arm: Arm, features: ArrayLike | None = None) -> None:
+    def add_arm(self, arm: Arm, features: Features | None = None) -> None:
         """Add an arm, or give a live one new features. It keeps its outcomes, as if it always had them."""
-        values = checks.vector(
-            f"arm {arm!r}: features", () if features is None else features, self.spec.arm_dim
-        )
+        given = () if features is None else features
+        values, named = names.row(f"arm {arm!r}: features", given, self.spec.arm_dim, self.arm_names)
         self._edit().add(as_arm(arm), values)
+        self.arm_names = named
 
     def retire_arm(self, arm: Arm) -> None:
         """Take an arm out of the pool. What it taught the shared block stays; added again, it is new."""
@@ -89,67 +96,65 @@ class LinUCB:
 
     def score(self, contexts: ArrayLike) -> tuple[Floats, Floats]:
         """Means and widths, each (rows, arms). The upper confidence bound is mean + alpha × width."""
-        x = checks.matrix("contexts", contexts, self.spec.context_dim)
+        x = self._contexts(contexts)[0]
         means, widths = np.empty((2, len(x), self._ledger.roster.live))
         if means.size:
             kernels.score_many(self._solved(retune=True), x.ravel(), _NOBODY, means, widths)
         return means, widths
 
-    def choose(self, context: ArrayLike, candidates: Iterable[Arm] | None = None) -> Arm:
+    def choose(self, context: Features, candidates: Iterable[Arm] | None = None) -> Arm:
         """The arm with the highest bound, among the live `candidates` if given. Ties are broken at random."""
         roster = self._ledger.roster if self._ledger.is_tidy else self._pool()
         listed = _NOBODY if candidates is None else np.array(roster.candidates(candidates))
         try:
-            x = np.ascontiguousarray(context, _FLOAT)
-            position = choose_one(self._state, x, listed) if x.shape == self._shape else -1
+            x = ascontiguousarray(context, _FLOAT)
+            position = (
+                choose_one(self._state, x, listed)
+                if (x is context or type(context) in _UNNAMED) and x.shape == self._shape
+                else -1
+            )
         except (TypeError, ValueError, OverflowError):
             position = -1
         if position < 0:
-            x = checks.vector("context", context, self.spec.context_dim)
+            x = names.row("context", context, self.spec.context_dim, self.context_names)[0]
             position = self._choose(x[None], np.array([0, len(listed)]), listed)[0]
         return roster.ids[position]
 
-    def choose_batch(self, contexts: ArrayLike, candidates: Sequence[Any] | None = None) -> NDArray[Any]:
+    def choose_batch(self, contexts: ArrayLike, candidates: Iterable[Any] | None = None) -> NDArray[Any]:
         """An array of arm ids. `candidates` is one list of ids for all rows, or a list (or None) for each."""
-        x, roster = checks.matrix("contexts", contexts, self.spec.context_dim), self._pool()
-        if candidates is None:
-            starts = listed = _NOBODY
-        elif len(candidates) != 0 and not isinstance(candidates[0], str | int | np.integer):
-            if len(candidates) != len(x):
-                raise InputError(f"there are {len(x)} contexts but {len(candidates)} lists of candidates")
-            lists = [[] if row is None else roster.candidates(row) for row in candidates]
-            starts, listed = (
-                np.cumsum([0, *map(len, lists)]),
-                np.fromiter(chain.from_iterable(lists), np.int64),
-            )
-        else:
-            common = roster.candidates(candidates) if len(x) else []
-            starts, listed = np.arange(len(x) + 1) * len(common), np.tile(np.array(common, np.int64), len(x))
+        x, roster = self._contexts(contexts)[0], self._pool()
+        starts, listed = (
+            (_NOBODY, _NOBODY) if candidates is None else roster.candidates_by_row(candidates, len(x))
+        )
         return roster.array.take(self._choose(x, starts, listed))
 
-    def learn(self, context: ArrayLike, arm: Arm, reward: float) -> None:
+    def learn(self, context: Features, arm: Arm, reward: float) -> None:
         """Take in one outcome."""
         try:
-            x, position = np.ascontiguousarray(context, _FLOAT), self._ledger.roster.index[arm]
-            done = x.shape == self._shape and learn_one(
-                self._state, self._journal, self._lines, x, position, float(reward)
-            )
+            x, position = ascontiguousarray(context, _FLOAT), self._ledger.roster.index[arm]
+            if (
+                (x is context or type(context) in _UNNAMED)
+                and (type(arm) is str or type(arm) in ID_TYPES)
+                and x.shape == self._shape
+                and learn_one(self._state, self._journal, (line := self._lines), x, position, float(reward))
+            ):
+                self._lines = line = line + 1
+                if line == _JOURNAL_LINES:
+                    self._books()
+                return
         except (KeyError, TypeError, ValueError, OverflowError):
-            done = False
-        if done:
-            self._lines += 1
-            if self._lines == _JOURNAL_LINES:
-                self._books()
-        else:
-            x = checks.vector("context", context, self.spec.context_dim)
-            self.learn_batch(x, [arm], [checks.number("reward", reward)])
+            pass
+        x, named = names.row("context", context, self.spec.context_dim, self.context_names)
+        self.learn_batch(x, [arm], [checks.number("reward", reward)])
+        self.context_names = named
 
     def learn_batch(
         self, contexts: ArrayLike, arms: Arms, rewards: ArrayLike, *, expected: bool = False
     ) -> None:
         """Take in outcomes. With `expected`, they also close the windows that `expect` opened."""
-        x, positions = self._events(contexts, arms)
+        x, named, positions = self._events(contexts, arms)
         values = checks.vector("rewards", rewards, len(x))
+        self.context_names = named
         statistics.add_outcomes(self._ledger.rows, positions, x, values, np.ones(len(x)))
         if expected:
             statistics.add_open(self._edit(retune=False).rows, positions, x, -1.0)
@@ -160,7 +165,7 @@ class LinUCB:
 
     def expect(self, contexts: ArrayLike, arms: Arms) -> None:
         """Open a window for each shown arm whose reward is not known yet. Widths narrow now; means wait."""
-        x, positions = self._events(contexts, arms)
+        x, self.context_names, positions = self._events(contexts, arms)
         statistics.add_open(self._edit(retune=False).rows, positions, x, 1.0)
 
     def advance(self, now_s: float) -> None:
@@ -178,11 +183,19 @@ class LinUCB:
             raise SettingsError(f"models with different settings cannot merge: {self.spec} and {other.spec}")
         if len({self.encoding, other.encoding} - {None}) > 1:
             raise SettingsError("models that were learned with different [features] settings cannot merge")
-        self._books().check_merge(other._books())
+        theirs = names.reordered(
+            self.spec,
+            other._books().totals(),
+            names.places("contexts", self.context_names, other.context_names, self.spec.context_dim),
+            names.places("arm features", self.arm_names, other.arm_names, self.spec.arm_dim),
+        )
+        self._books().check_merge(theirs)
+        self.context_names = self.context_names or other.context_names
+        self.arm_names = self.arm_names or other.arm_names
         self.encoding = other.encoding if self.encoding is None else self.encoding
         if other._now_s is not None and self.spec.half_life_s:
             self.advance(other._now_s)
-        self._edit().merge(other._books(), other._fading(self._now_s))
+        self._edit().merge(other._pool().ids, theirs, other._fading(self._now_s))
 
     def walk_log(
         self,
@@ -206,11 +219,13 @@ class LinUCB:
         `pools[pool_starts[i]:pool_starts[i + 1]]`, without repeats; an empty one means every live
         arm. Without `random_ties`, a tie goes to the first in the pool.
         """
-        x, live = checks.matrix("contexts", contexts, self.spec.context_dim), self._pool().live
+        (x, named), live = self._contexts(contexts), self._pool().live
         values = checks.vector("rewards", rewards, len(x))
-        logged, pool_starts, pools = (np.array(a, np.int64) for a in (logged, pool_starts, pools))
+        logged, pools = checks.whole_numbers("logged", logged), checks.whole_numbers("pools", pools)
+        pool_starts = checks.whole_numbers("pool_starts", pool_starts)
         log = kernels.LoggedEvents(x.ravel(), logged, values, np.array(learnable, bool), pool_starts, pools)
         checks.walkable(log, live)
+        self.context_names = named
         picks, chances = np.empty((2, len(x)), np.int64), np.empty((4, len(x)))
         out, first = Walked(picks[0], picks[1], chances[0], chances[1], chances[2], chances[3]), 0
         while first < len(x):
@@ -243,8 +258,8 @@ class LinUCB:
     def save(self, path: str | PathLike[str]) -> None:
         """Write a versioned file without pickle, atomically."""
         extras = {"ids": self._pool().ids, "draws": self._state[DRAWS], "now_s": self._now_s}
-        if self.encoding is not None:
-            extras["features"] = self.encoding
+        known = {"features": self.encoding, "context_names": self.context_names, "arm_names": self.arm_names}
+        extras |= {key: value for key, value in known.items() if value is not None}
         write_model(Path(path), self.spec, self._books().totals(), extras)
 
     @classmethod
@@ -252,6 +267,8 @@ class LinUCB:
         spec, totals, header = read_model(Path(path))
         model = cls._restored(spec, totals, header["ids"], header["now_s"])
         model._state[DRAWS], model.encoding = header["draws"], header.get("features")
+        model.context_names = tuple(header.get("context_names") or ()) or None
+        model.arm_names = tuple(header.get("arm_names") or ()) or None
         return model
 
     @classmethod
@@ -266,14 +283,14 @@ class LinUCB:
             return 1.0
         return float(0.5 ** ((now_s - self._now_s) / self.spec.half_life_s))
 
-    def _events(self, contexts: ArrayLike, arms: Arms) -> tuple[Floats, Ints]:
-        x, positions = (
-            checks.matrix("contexts", contexts, self.spec.context_dim),
-            self._ledger.roster.positions(arms),
-        )
+    def _contexts(self, contexts: ArrayLike) -> tuple[Floats, names.Names]:
+        return names.rows("contexts", contexts, self.spec.context_dim, self.context_names)
+
+    def _events(self, contexts: ArrayLike, arms: Arms) -> tuple[Floats, names.Names, Ints]:
+        (x, named), positions = self._contexts(contexts), self._ledger.roster.positions(arms)
         if len(positions) != len(x):
             raise InputError(f"there are {len(x)} contexts but {len(positions)} arms")
-        return x, positions
+        return x, named, positions
 
     def _choose(self, x: Floats, starts: Ints, candidates: Ints) -> Ints:
         if not self._ledger.roster.live:

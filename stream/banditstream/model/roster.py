@@ -1,17 +1,29 @@
 """Arm ids and their positions. `7` and `"7"` are one arm, which is handed back as it was added."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from banditstream import frames
 from banditstream.arrays import Ints
 from banditstream.errors import InputError
+from banditstream.model.checks import listed
 
 Arm = str | int
+# A dict finds arm 1 under True and 1.0 as well, so only these types may be looked up unchecked.
+ID_TYPES = frozenset({str, int, np.str_, np.int64, np.int32})
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,999}")
+_MASK = (
+    "candidates must be arm ids, and these look like a mask; "
+    "pass [arm for arm, keep in zip(model.arms, mask) if keep]"
+)
 
 
 def as_arm(value: object) -> Arm:
@@ -20,6 +32,11 @@ def as_arm(value: object) -> Arm:
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return int(value)
     raise InputError(f"an arm id must be a string or an integer, not {value!r}")
+
+
+def _as_number(arm: Arm) -> Arm:
+    """The integer that an id spells, if it spells one."""
+    return int(arm) if isinstance(arm, str) and _INTEGER.fullmatch(arm) else arm
 
 
 @njit(cache=True)
@@ -59,10 +76,10 @@ class Roster:
         self.ids, self.live = ids, live
         self.names = list(map(str, ids))
         self.index: dict[Arm, int] = dict(zip(self.names, range(len(ids)), strict=True))
-        self.index.update(zip(ids, range(len(ids)), strict=True))
+        self.index.update(zip(map(_as_number, ids), range(len(ids)), strict=True))
 
     def append(self, arm: Arm) -> None:
-        self.index[arm] = self.index[str(arm)] = len(self.ids)
+        self.index[_as_number(arm)] = self.index[str(arm)] = len(self.ids)
         self.ids.append(arm)
         self.names.append(str(arm))
         self.live += 1
@@ -92,26 +109,48 @@ class Roster:
         _find(known, table, known, np.empty(len(known), np.int64), True)
         return known, table
 
-    def positions(self, arms: Sequence[Arm] | NDArray[Any]) -> Ints:
+    def positions(self, arms: Iterable[Arm]) -> Ints:
         """Raises `InputError` for an unknown arm."""
-        if isinstance(arms, np.ndarray):
-            if arms.ndim == 1 and arms.dtype == self.array.dtype != object:
-                found = np.empty(len(arms), np.int64)
-                if _find(*self._table, _words(arms), found, False):
-                    return found
-            arms = arms.tolist()
-        try:
-            return np.fromiter(map(self.index.__getitem__, arms), np.int64, len(arms))
-        except (KeyError, TypeError):
-            return np.array([self.position(arm) for arm in arms], np.int64)
+        if isinstance(arms, np.ndarray) and arms.ndim == 1 and arms.dtype == self.array.dtype != object:
+            found = np.empty(len(arms), np.int64)
+            if _find(*self._table, _words(arms), found, False):
+                return found
+        ids = arms if type(arms) is list else listed("arms", arms)
+        if ID_TYPES.issuperset(map(type, ids)):
+            with suppress(KeyError):
+                return np.fromiter(map(self.index.__getitem__, ids), np.int64, len(ids))
+        return np.array([self.position(arm) for arm in ids], np.int64)
 
     def candidates(self, arms: Iterable[Arm]) -> list[int]:
         """The distinct positions of the live arms among these. Raises `InputError` if there are none."""
-        if isinstance(arms, str | int):
-            raise InputError(f"candidates must be a list of arm ids, not {arms!r}")
-        index, live = self.index, self.live
-        found = dict.fromkeys([index[arm] if arm in index else index.get(str(arm), live) for arm in arms])
-        positions = [position for position in found if position < live]
+        ids = arms if type(arms) is list or type(arms) is tuple else _candidate_list(arms)
+        if not ID_TYPES.issuperset(map(type, ids)):
+            if any(isinstance(arm, bool | np.bool_) for arm in ids):
+                raise InputError(_MASK)
+            ids = list(map(as_arm, ids))
+        found, live = dict.fromkeys(map(self.index.get, ids)), self.live
+        if len(found) < len(ids) == live and {0, 1}.issuperset(ids):
+            raise InputError(_MASK)
+        positions = [position for position in found if position is not None and position < live]
         if not positions:
             raise InputError("none of the candidates is in the pool")
         return positions
+
+    def candidates_by_row(self, candidates: Any, rows: int) -> tuple[Ints, Ints]:
+        """Where each row's positions start, and the positions. There is one list for all, or one a row."""
+        if frames.is_frame(candidates) and len(candidates.columns) > 1:
+            candidates = [list(record.values()) for record in frames.records(candidates)]
+        items = _candidate_list(candidates)
+        if items and (items[0] is None or (isinstance(items[0], Iterable) and not isinstance(items[0], str))):
+            if len(items) != rows:
+                raise InputError(f"there are {rows} contexts but {len(items)} lists of candidates")
+            lists = [[] if row is None else self.candidates(row) for row in items]
+            return np.cumsum([0, *map(len, lists)]), np.fromiter(chain.from_iterable(lists), np.int64)
+        common = self.candidates(items) if rows else []
+        return np.arange(rows + 1) * len(common), np.tile(np.array(common, np.int64), rows)
+
+
+def _candidate_list(arms: Any) -> list[Any]:
+    if isinstance(arms, dict) and any(value is False or value is np.False_ for value in arms.values()):
+        raise InputError(_MASK)
+    return listed("candidates", arms)

@@ -3,14 +3,16 @@
 import dataclasses
 import io
 import json
-import zipfile
+import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from banditstream.errors import InputError
-from banditstream.files import write_atomically
+from banditstream.files import open_arrays, write_atomically
+from banditstream.model.archive import Archive
 from banditstream.model.spec import ModelSpec, Totals
 from banditstream.model.statistics import row_width
 
@@ -18,8 +20,24 @@ _FORMAT, _VERSION = "banditstream-model", 1
 _ARRAYS = ("features", "rows", "archive")
 
 
+class _Version(msgspec.Struct):
+    format: str
+    version: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Header(_Version):
+    spec: dict[str, Any]
+    live: Annotated[int, msgspec.Meta(ge=0)]
+    ids: list[str | int]
+    draws: Annotated[float, msgspec.Meta(ge=0, le=2.0**53)]
+    now_s: float | None
+    features: int | None = None
+    context_names: list[str] | None = None
+    arm_names: list[str] | None = None
+
+
 def write_model(path: Path, spec: ModelSpec, totals: Totals, extras: dict[str, Any]) -> None:
-    """Replace the file atomically. `totals` has one row an arm, and `extras` must hold the ids."""
+    """Replace the file atomically. `totals` has one row an arm, and `extras` the rest of the header."""
     header = {"format": _FORMAT, "version": _VERSION, "spec": dataclasses.asdict(spec), "live": totals.live}
     text = np.frombuffer(json.dumps(header | extras).encode(), np.uint8)
     content = io.BytesIO()
@@ -29,27 +47,35 @@ def write_model(path: Path, spec: ModelSpec, totals: Totals, extras: dict[str, A
 
 def read_model(path: Path) -> tuple[ModelSpec, Totals, dict[str, Any]]:
     """The spec, the totals and the whole header. Raises `InputError` for any other kind of file."""
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
-            header = json.loads(stored["header"].tobytes())
-            if header["format"] != _FORMAT:
-                raise ValueError("another format")
-            if header["version"] > _VERSION:
-                raise InputError(
-                    f"{path} is a version {header['version']} model, and this banditstream reads up to "
-                    f"version {_VERSION}; upgrade it"
-                )
-            features, rows, archive = (np.ascontiguousarray(stored[name], np.float64) for name in _ARRAYS)
-        spec, names = ModelSpec(**header["spec"]), [str(arm) for arm in header["ids"]]
-        count = len(set(names))
-        shapes = ((count, spec.arm_dim), (len(names), row_width(spec.context_dim)), 1)
-        if (features.shape, rows.shape, archive.ndim) != shapes or not 0 <= header["live"] <= count:
-            raise ValueError("its parts do not fit together")
-        if not all(np.isfinite(array).all() for array in (features, rows, archive)):
-            raise ValueError("it holds numbers that are not finite")
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError) as error:
-        raise InputError(f"{path} is not a banditstream model file, or is damaged ({error})") from None
-    totals = Totals.by_arm(names, features, header["live"], rows, archive)
+    with open_arrays(path, "model") as stored:
+        header = json.loads(stored["header"].tobytes())
+        claim = msgspec.convert(header, _Version)
+        if claim.format != _FORMAT:
+            raise InputError(f"its format is {claim.format!r}")
+        if claim.version > _VERSION:
+            raise InputError(
+                f"it is a version {claim.version} model, and this banditstream reads up to "
+                f"version {_VERSION}; upgrade it"
+            )
+        checked = msgspec.convert(header, _Header)
+        spec = ModelSpec(**checked.spec)
+        features, rows, archive = (
+            stored[name].astype(np.float64, "C", "equiv", copy=False) for name in _ARRAYS
+        )
+        totals = Totals.by_arm(list(map(str, checked.ids)), features, checked.live, rows, archive)
+        _check(spec, totals, checked)
     return spec, totals, header
+
+
+def _check(spec: ModelSpec, totals: Totals, header: _Header) -> None:
+    count = len(set(totals.arms))
+    shapes = ((count, spec.arm_dim), (len(totals.arms), row_width(spec.context_dim)), 1)
+    if (totals.features.shape, totals.rows.shape, totals.archive.ndim) != shapes or totals.live > count:
+        raise InputError("its arms, settings and statistics do not fit together")
+    Archive(spec, totals.archive)  # refuses one of another shape
+    for names, width in ((header.context_names, spec.context_dim), (header.arm_names, spec.arm_dim)):
+        if names is not None and not len(names) == len(set(names)) == width:
+            raise InputError("its features' names do not fit its settings")
+    arrays = (getattr(totals, name) for name in _ARRAYS)
+    if not (math.isfinite(header.now_s or 0) and all(np.isfinite(array).all() for array in arrays)):
+        raise InputError("it holds numbers that are not finite")

@@ -89,8 +89,8 @@ def test_candidate_lists_and_arm_features_come_from_tables():
     ("arguments", "cause"),
     [
         (["--out", "log.csv"], "will not be replaced"),
-        (["--out", "policy", "--report", "log.csv"], "would replace"),
-        (["--out", "nowhere/policy"], "folder is missing"),
+        (["--out", "policy", "--report", "log.csv"], "is an input"),
+        (["--out", "nowhere/policy"], "there is no folder"),
         (["--out", "policy", "--device", "abacus"], "device 'abacus'"),
         (["--out", "policy", "--lambda", "nan"], "finite"),
         (["--out", "policy", "--max-memory-mb", 1], "--max-memory-mb"),

@@ -78,7 +78,7 @@ def test_a_table_without_arm_features_leaves_out_what_needs_them_and_is_never_ov
         f"{at % 3},{at % 7 // 6},0.3333,{at % 5}\n" for at in range(900)
     )
     (tmp_path / "log.csv").write_text(text)
-    assert "is part of the log" in run("compare", tmp_path / "log.csv", "--out", tmp_path / "log.html").stderr
+    assert "is an input" in run("compare", tmp_path / "log.csv", "--out", tmp_path / "log.html").stderr
     assert (tmp_path / "log.csv").read_text() == text
     result = run("compare", tmp_path / "log.csv", "--out", tmp_path / "out.html", "--jobs", 1)
     assert "warm and hybrid policies are left out" in result.stdout

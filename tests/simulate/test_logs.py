@@ -81,9 +81,9 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("--table t.csv --out t.csv", "would overwrite"),
+        ("--table t.csv --out t.csv", "is an input"),
         ("--out .", "not an empty folder"),
-        ("--slots 2 --format r6 --out t.csv", "R6A format has"),
+        ("--slots 2 --format r6 --out new.csv", "R6A format has"),
         ("--table t.csv --ctr 0.1 --out x", "drop the simulated site's options"),
         ("--ctr 4 --out x", "between 0 and 1"),
         ("--events 5", "or write a log with --out"),

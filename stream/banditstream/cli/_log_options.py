@@ -60,15 +60,6 @@ _PARAMETERS = [
 ]
 
 
-def check_output(path: Path, log: "Log") -> None:
-    """Refuse, before any long work, a file that cannot be written or that is part of the log."""
-    if not path.parent.is_dir():
-        raise click.ClickException(f"{path} cannot be written: there is no folder {path.parent}")
-    inputs = [*log.paths, log.options.arms_table, *(file.with_name("arms.jsonl") for file in log.paths)]
-    if path.exists() and any(file and file.exists() and path.samefile(file) for file in inputs):
-        raise click.ClickException(f"{path} is part of the log; choose another --out")
-
-
 def log_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add LOG... and the options that describe it. `command` gets them as one argument, `log: Log`.
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from banditstream.cli._log_options import check_output, log_options
+from banditstream.cli import _outputs as outputs
+from banditstream.cli._log_options import log_options
 from banditstream.cli._options import json_option, print_json
 
 if TYPE_CHECKING:
@@ -58,8 +59,9 @@ def command(
         else out.with_name(f"{out.name.removesuffix('.csv')}.html")
     )
     table = page.with_suffix(".csv")
-    for path in (page, table):
-        check_output(path, log)
+    outputs.claim(
+        (page, outputs.COMPARISON_PAGE), (table, outputs.COMPARISON_TABLE), inputs=outputs.files_of(log)
+    )
     with ExitStack() as bar:
 
         def start_stage(name: str, rows: int | None) -> Callable[[int], None]:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from banditstream.cli._log_options import check_output, log_options
+from banditstream.cli import _outputs as outputs
+from banditstream.cli._log_options import log_options
 from banditstream.cli._options import json_option, print_json
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def fit(
 
     from banditstream.offline.conjoint import fit_to_log
 
-    check_output(out, log)
+    outputs.claim((out, outputs.FEATURES), inputs=outputs.files_of(log))
     with Console(stderr=True).status("Fitting"):
         features = fit_to_log(log, rows, clusters=clusters, min_support=min_support, seed=seed)
     features.save(out)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from banditstream.cli import _outputs as outputs
 from banditstream.cli._log_options import log_options
 from banditstream.cli._options import config_option, group_config_option, json_option, print_json, start
 
@@ -64,8 +65,7 @@ def export(file: Path, config: Path | None) -> None:
     """Write the live model to FILE, for `LinUCB.load`, `evaluate` and `model import`."""
     from banditstream.operations import live
 
-    if config and file.exists() and file.samefile(config):
-        raise click.UsageError("FILE would overwrite the settings")
+    outputs.claim((file, outputs.MODEL), inputs=[config])
     engine = live.read_engine(start(config))
     engine.model().save(file)
     click.echo(f"Exported a model with {len(engine.pool.lineup.ids):,} arms in its pool to {file}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from banditstream.cli import _outputs as outputs
 from banditstream.cli._options import (
     config_option,
     json_option,
@@ -132,9 +133,12 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     from banditstream.files import drafting, open_bytes
     from banditstream.inference.deployed import PolicyFile
     from banditstream.recording.folder import file_of
-    from banditstream.recording.replay import check_out, replay
+    from banditstream.recording.replay import MODEL, REPORT, STREAMS, check_out, replay
 
     check_out(out)
+    arms = file_of(folder, "arms")
+    names = [REPORT, MODEL, *(f"{name}.jsonl" for name in STREAMS.values()), *["arms.jsonl"] * bool(arms)]
+    outputs.claim(*((out / name, outputs.REPLAYED) for name in names), inputs=[arms], new_folders=True)
     model_spec(settings)  # wrong settings are named before the files are sorted
     policy = PolicyFile(settings)() if settings.buckets.deploy_policy else None
     with ExitStack() as stack:
@@ -142,7 +146,7 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
         with progress_bar("Replaying", recording.impressions.size) as advance:
             report = replay(recording, settings, out, policy, advance)
     # `evaluate` and `train` take the pools and the arms' features from beside the outcomes.
-    if arms := file_of(folder, "arms"):
+    if arms:
         with open_bytes(arms) as file, drafting(out) as draft, (draft / "arms.jsonl").open("wb") as copy:
             shutil.copyfileobj(file, copy)
     return report

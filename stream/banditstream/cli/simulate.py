@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from banditstream.cli import _outputs as outputs
 from banditstream.cli._options import config_option, json_option, print_json, start, stop_on_signal
 
 if TYPE_CHECKING:
@@ -83,11 +84,12 @@ def command(
         (table and site, "--table sets the arms, users and clicks: drop the simulated site's options"),
         (label and not table, "--label needs --table"),
         (log_format and not out, "--format needs --out"),
-        (out and table and out.exists() and out.samefile(table), "--out would overwrite the --table file"),
         (math.isnan(rate or 0) or math.isnan(click_delay or 0), "--rate and --click-delay must be numbers"),
     ):
         if wrong:
             raise click.UsageError(cause)
+    if out and (log_format := log_format or _format_of(out)) != "recording":
+        outputs.claim((out, outputs.SIMULATED_LOG), inputs=[table, config], new_folders=True)
 
     from banditstream.simulate import Site, read_labelled
     from banditstream.simulate.fitting import site_events, table_events
@@ -105,7 +107,7 @@ def command(
     else:
         events = site_events(settings, Site(slots=slots, **site), seed)
     delay_s = default_click_delay_s(settings.join) if click_delay is None else click_delay
-    if out:
+    if out and log_format:
         counts = _write(events, out, log_format, count or _LOGGED_EVENTS, rate or _LOGGED_RATE, delay_s)
     else:
         counts = _send(settings, events, count, rate or _LIVE_RATE, delay_s, shadow)
@@ -116,17 +118,17 @@ def command(
         click.echo(f"Simulated {summary}" + (f": {out}" if out else ""))
 
 
+def _format_of(out: Path) -> str:
+    is_table = out.name.lower().endswith((".csv", ".csv.gz", ".parquet"))
+    return "table" if is_table else "r6" if out.suffix and not out.is_dir() else "recording"
+
+
 def _write(
-    events: "Events", out: Path, log_format: str | None, count: int, rate: float, delay_s: float
+    events: "Events", out: Path, log_format: str, count: int, rate: float, delay_s: float
 ) -> dict[str, int]:
     from banditstream.cli._progress import progress_bar
     from banditstream.simulate.logs import LogWriter
 
-    if log_format is None:
-        is_table = out.name.lower().endswith((".csv", ".csv.gz", ".parquet"))
-        log_format = "table" if is_table else "r6" if out.suffix and not out.is_dir() else "recording"
-    if log_format != "recording" and out.exists() and not out.is_file():
-        raise click.UsageError(f"--out {out} is not a regular file")
     with progress_bar("Writing", count) as advance:
         clicks = getattr(LogWriter(events, count, rate, delay_s, advance), log_format)(out)
     return {"impressions": count, "clicks": clicks}

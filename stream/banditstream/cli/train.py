@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from banditstream.cli import _outputs as outputs
 from banditstream.cli._log_options import log_options
 from banditstream.cli._options import json_option, print_json
 
@@ -60,7 +61,11 @@ def command(
     from banditstream.offline.estimators.targets import origin_of
 
     report = report or out.with_name(f"{out.name}.html")
-    _check_outputs(out, report, log)
+    schema = outputs.schema_beside(out)
+    written = [(out, outputs.POLICY), (report, outputs.TRAINING_PAGE)]
+    if log.schema or log.arm_schema:
+        written.append((schema, outputs.SCHEMA))
+    outputs.claim(*written, inputs=outputs.files_of(log))
     chosen = Options(**options)
     origin = origin_of(log)
     with progress_bar("Rows read", None) as show:
@@ -75,23 +80,9 @@ def command(
     click.echo(f"Wrote policy {policy.digest} to {out}, and its report to {report}", err=True)
     proposed = {"context": log.schema, "arm": log.arm_schema}
     if tables := [to_toml(table, f"features.{side}") for side, table in proposed.items() if table]:
-        schema = out.with_name(f"{out.name}.features.toml")
         write_atomically(schema, "\n".join(tables).encode())
         click.echo(f"The policy takes features encoded by the schema in {schema}", err=True)
     if as_json:
         print_json({"policy": policy.digest, **reports.document(result)})
     else:
         click.echo(reports.text(result))
-
-
-def _check_outputs(out: Path, report: Path, log: "Log") -> None:
-    """Before the training, not after it."""
-    from banditstream.inference import is_policy_file
-
-    if report.resolve() in (out.resolve(), *(path.resolve() for path in log.paths)):
-        raise click.UsageError(f"--report {report} would replace the policy or the log")
-    if out.exists() and out.stat().st_size and not is_policy_file(out):
-        raise click.UsageError(f"--out {out} exists and is not a policy file, so it will not be replaced")
-    for path in (out, report):
-        if not os.access(path.parent, os.W_OK):
-            raise click.UsageError(f"cannot write {path}: its folder is missing or read-only")

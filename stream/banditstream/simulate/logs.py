@@ -19,7 +19,7 @@ from banditstream.files import drafting
 from banditstream.simulate.events import Events, Record
 from banditstream.simulate.source import Visits
 
-_START_MS = 1_700_000_000_000
+START_MS = 1_700_000_000_000
 _BATCH = 8192
 _R6_DIM = 6
 _R6_FIRST_ID = 100_001
@@ -148,7 +148,7 @@ class LogWriter:
             batch = source.visits(np.arange(start, min(start + _BATCH, self.count)))
             changes = np.flatnonzero(np.diff(batch.first_arm)) + 1
             for visits in map(Visits, *(np.split(column, changes) for column in batch)):
-                ts = _START_MS + (visits.numbers * (1000 / self.rate)).astype(np.int64)
+                ts = START_MS + (visits.numbers * (1000 / self.rate)).astype(np.int64)
                 yield _Stretch(visits, source.pool_at(visits.numbers[0]), ts, source.random_arms(visits))
             self.on_progress(start + len(batch.numbers))
 

@@ -19,7 +19,7 @@ import torch
 from scipy.optimize import brentq
 from scipy.special import softmax
 
-from banditstream.banditnet import Feedback, Options, train
+from banditstream.banditnet import Feedback, Options, Result, train
 from banditstream.banditnet.descent import SoftmaxPolicy, descend
 from banditstream.banditnet.network import Network
 from banditstream.banditnet.training import choose_device
@@ -27,6 +27,7 @@ from benchmarks import banditnet_data as data
 from benchmarks.banditnet_data import Labelled
 
 LOGGING_ERROR = 0.49
+PAPER_SWEEP = (0.0, 0.2, 0.4, 0.65, 0.75, 0.85, 0.95, 1.05)  # plain IPS, two steps up, and the paper's range
 LOGGING_FLOOR = 0.1  # the share of the logging policy's choices that are uniform
 
 
@@ -41,7 +42,7 @@ class Setting:
 
 
 SETTINGS = {
-    "letter": Setting(data.letter, (16_000, 48_000, 100_000), Options(), cold=(0.0, 0.8)),
+    "letter": Setting(data.letter, (16_000, 48_000, 100_000), Options(), cold=PAPER_SWEEP),
     "fashion": Setting(data.fashion, (60_000, 180_000), Options()),
     "cifar-small": Setting(
         data.cifar,
@@ -158,6 +159,13 @@ def run(setting: Setting, path: Path, bfloat16: bool) -> None:
         sampled = sampled_error(softmax(scores, axis=1), test.labels)
         print(f"{name:<40} error {error(scores, test.labels):6.1%}, sampled {sampled:6.1%}{more}", flush=True)
 
+    def show_sweep(result: Result) -> None:
+        for trial in result.trials:
+            notes = f", S {trial.training_weight:.3f}, held-out S {trial.selection.mean_weight:.3f}"
+            notes += f", SNIPS {trial.selection.value or np.nan:.3f}"
+            notes += ", fails the S check" * (not trial.passed) + ", chosen" * (trial is result.chosen)
+            show(f"  λ = {trial.translation:.2f}", logits(trial.policy, test.contexts), notes)
+
     logger = logging_policy(network, training, setting)
     show("logging policy", np.log(logger(test.contexts)))
     probabilities = logger(training.contexts)
@@ -165,21 +173,14 @@ def run(setting: Setting, path: Path, bfloat16: bool) -> None:
         log = bandit_log(training, probabilities, size, options.seed)
         result = train(log, own, options)
         show(f"BanditNet, {size:,} rows", logits(result.chosen.policy, test.contexts))
-    for trial in result.trials:
-        notes = f", S {trial.training_weight:.3f}, held-out S {trial.selection.mean_weight:.3f}"
-        notes += f", SNIPS {trial.selection.value or np.nan:.3f}"
-        notes += ("" if trial.passed else ", fails the S check") + (
-            ", chosen" if trial is result.chosen else ""
-        )
-        show(f"  λ = {trial.translation:.2f}", logits(trial.policy, test.contexts), notes)
+    show_sweep(result)
 
     # The baselines get at least as many steps as BanditNet's warm start and one λ together.
     steps = round(1.1 * options.steps_for(len(result.split.training)))
     show("full labels", logits(supervise(network, training, options, steps), test.contexts))
     plain = replace(options, warm_start=False, steps=steps, learning_rate=options.learning_rate / 3)
-    for trial in train(log, own, replace(plain, translations=setting.cold)).trials:
-        name = f"no warm start, λ = {trial.translation}" if trial.translation else "plain IPS (λ = 0)"
-        show(name, logits(trial.policy, test.contexts), f", S {trial.training_weight:.3f}")
+    print("Without the warm start, as in the paper; λ = 0 is plain IPS")
+    show_sweep(train(log, own, replace(plain, translations=setting.cold)))
 
 
 def main() -> None:

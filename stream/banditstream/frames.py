@@ -29,6 +29,13 @@ def names(frame: Any) -> list[str]:
     return found
 
 
+def is_unnamed(frame: Any) -> bool:
+    """Whether the columns have only the names that a frame made from an array gets, in their order."""
+    return [name.removeprefix("column_") for name in names(frame)] == list(
+        map(str, range(len(frame.columns)))
+    )
+
+
 def column(frame: Any, name: str) -> Any:
     """One column, as a series of the frame's own library. Raises `InputError` if it is missing."""
     return frame[_labels(frame, [name])[0]]

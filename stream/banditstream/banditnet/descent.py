@@ -14,6 +14,7 @@ from banditstream.arrays import Floats, Ints
 from banditstream.banditnet.feedback import Feedback
 from banditstream.banditnet.network import Network
 from banditstream.errors import InputError
+from banditstream.offline import choosing
 
 Loss = Callable[["SoftmaxPolicy", Ints], Tensor]
 _EXCLUDED = -1e9  # the score of padding; -inf would make its gradient NaN
@@ -68,10 +69,12 @@ class SoftmaxPolicy(nn.Module):
         return logits.log_softmax(dim=1).gather(1, column)[:, 0]
 
     @torch.no_grad()
-    def shown_probabilities(self, feedback: Feedback, rows: Ints) -> Floats:
-        self.eval()
-        parts = [self.log_probabilities(feedback, chunk).exp() for chunk in _chunks(rows)]
-        return torch.cat(parts).cpu().double().numpy()
+    def served_probabilities(self, feedback: Feedback, rows: Ints) -> Floats:
+        """The chance that a worker would put each row's arm in that row's slot."""
+        logits, column = (each.cpu().numpy() for each in self.eval().logged(feedback, rows))
+        slots = np.zeros_like(rows) if feedback.slots is None else feedback.slots[rows]
+        chances = choosing.drawn(logits.astype(np.float64), logits > _EXCLUDED, slots)
+        return np.take_along_axis(chances, column, axis=1)[:, 0]
 
 
 def _rarities(propensities: Floats) -> Floats:

@@ -1,17 +1,23 @@
 """Logged bandit feedback in memory, as training needs it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from banditstream import frames
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
 from banditstream.offline.estimators import check_feedback
+from banditstream.offline.estimators.accumulator import as_floats, user_keys
+from banditstream.offline.estimators.groups import visit_numbers
+from banditstream.offline.logs import Batch, Pools
 
 MIN_UNITS = 100
 _TEST_SHARE, _SELECTION_SHARE = 0.15, 0.10
+_BATCH = 1024
 
 
 class Contexts(Protocol):
@@ -29,7 +35,10 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Feedback:
-    """One row for each arm shown. Raises InputError, naming the row, if a value is unusable."""
+    """One row for each arm shown. Raises InputError, naming the row, if a value is unusable.
+
+    pandas and Polars input goes by row position, and a frame's columns by name.
+    """
 
     contexts: Contexts
     arms: Sequence[str]
@@ -41,8 +50,12 @@ class Feedback:
     pool: Ints | None = None  # each row's candidate set; without it every arm is a candidate
     users: Hashes | None = None
     slots: Ints | None = None  # from 0
+    context_names: Sequence[str] = ()  # the field behind each column, and "" for a constant; a frame's own
+    arm_names: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        for name, value in self._as_arrays().items():
+            object.__setattr__(self, name, value)
         for name in ("contexts", "rewards", "propensities", "pool", "users", "slots"):
             column = getattr(self, name)
             if column is not None and len(column) != len(self):
@@ -56,8 +69,56 @@ class Feedback:
         if unknown.size:
             raise InputError(f"row {unknown[0] + 1}: `shown` is not a position among {len(self.arms)} arms")
 
+    def _as_arrays(self) -> dict[str, Any]:
+        arrays: dict[str, Any] = {"arms": [str(arm) for arm in self.arms]}
+        for name, names in (("contexts", "context_names"), ("arm_features", "arm_names")):
+            if frames.is_frame(frame := getattr(self, name)):
+                arrays[name] = frames.numbers(frame, frames.names(frame))
+                arrays[names] = () if frames.is_unnamed(frame) else tuple(frames.names(frame))
+        for name in ("rewards", "propensities"):
+            arrays[name] = as_floats(f"`{name}`", getattr(self, name))
+        for name in ("shown", "pools", "pool", "slots"):
+            if (values := getattr(self, name)) is not None:
+                arrays[name] = _whole_numbers(name, values)
+        return arrays if self.users is None else arrays | {"users": user_keys(self.users)}
+
     def __len__(self) -> int:
         return len(self.shown)
+
+    @cached_property
+    def units(self) -> Hashes:
+        """Equal for rows that are not independent: a user's or, without users, a slate's."""
+        if self.users is not None:
+            return self.users
+        return visit_numbers(np.zeros(len(self), np.int64) if self.slots is None else self.slots)
+
+    def batches(self, rows: Ints, with_contexts: bool = False) -> Iterator[Batch]:
+        """These rows as a log would give them, but without arm features. `lines` are rows, from 1."""
+        for start in range(0, len(rows), _BATCH):
+            part = rows[start : start + _BATCH]
+            candidates = self.candidates(part)[0]
+            pools, pool_of = Pools.of([np.arange(len(self.arms))]), np.zeros(len(part), np.int64)
+            if candidates is not None:
+                starts = np.concatenate([[0], (candidates >= 0).sum(axis=1).cumsum()])
+                pools, pool_of = Pools(starts, candidates[candidates >= 0]), np.arange(len(part))
+            yield Batch(
+                contexts=np.asarray(self.contexts[part], np.float64)
+                if with_contexts
+                else np.zeros((len(part), 0)),
+                arms=self.shown[part],
+                rewards=self.rewards[part],
+                propensities=self.propensities[part],
+                slots=np.zeros_like(part) if self.slots is None else self.slots[part],
+                pool_of=pool_of,
+                pool_sizes=pools.sizes()[pool_of],
+                lines=part + 1,
+                users=self.units[part],
+                pools=pools,
+                arm_ids=self.arms,
+                arm_features=np.zeros((len(self.arms), 0)),
+                source="the feedback",
+                unit="row",
+            )
 
     def candidates(self, rows: Ints) -> tuple[Ints | None, Ints]:
         """These rows' padded candidates (None for all arms), and the column that holds the shown arm."""
@@ -72,11 +133,20 @@ class Feedback:
 
     def split(self, seed: int) -> Split:
         """Three disjoint sets of rows. All of a user's rows land in the same one."""
-        unit = np.arange(len(self)) if self.users is None else np.unique(self.users, return_inverse=True)[1]
+        unit = np.unique(self.units, return_inverse=True)[1]
         units = int(unit.max(initial=-1)) + 1
         if units < MIN_UNITS:
-            kind = "rows" if self.users is None else "users"
+            kind = "users" if self.users is not None else "rows" if units == len(self) else "slates"
             raise InputError(f"the log has {units} {kind}; training needs at least {MIN_UNITS}")
         place = np.random.default_rng(seed).permutation(units)[unit] / units
         part = np.digitize(place, [_TEST_SHARE, _TEST_SHARE + _SELECTION_SHARE])
         return Split(np.flatnonzero(part == 2), np.flatnonzero(part == 1), np.flatnonzero(part == 0))
+
+
+def _whole_numbers(name: str, values: Any) -> Ints:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        return values.astype(np.int64, copy=False)
+    numbers = as_floats(f"`{name}`, which counts from 0,", values)
+    for row, *_ in np.argwhere(~(np.abs(numbers) < 2**53) | (numbers != np.rint(numbers)))[:1]:
+        raise InputError(f"row {row + 1}: `{name}` is missing or not a whole number")
+    return numbers.astype(np.int64)

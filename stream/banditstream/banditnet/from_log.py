@@ -54,6 +54,7 @@ def read_feedback(
         pool=None if always_all else joined["pool"],
         users=joined.get("users"),
         slots=joined["slots"],
+        context_names=log.context_names,
     )
 
 

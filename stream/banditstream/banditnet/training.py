@@ -3,13 +3,14 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from banditstream import frames
 from banditstream.arrays import Floats, Ints
 from banditstream.banditnet.descent import (
     SoftmaxPolicy,
@@ -23,7 +24,10 @@ from banditstream.banditnet.feedback import Feedback, Split
 from banditstream.banditnet.network import HIDDEN, Network
 from banditstream.errors import InputError
 from banditstream.inference import NetworkPolicy, Origin
-from banditstream.offline.estimators import Accumulator, Estimate
+from banditstream.inference.policy import columns_by_name
+from banditstream.offline.estimators import Estimate
+from banditstream.offline.estimators.screening import Sample, Screening
+from banditstream.offline.estimators.slates import SlateEvidence
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
 # The grid's baselines 1 − λ, as multiples of the odds of the log's mean reward.
@@ -77,12 +81,18 @@ class Trial:
 class Result:
     trials: list[Trial]
     chosen: Trial
-    test: Estimate  # the chosen policy, on rows used for neither training nor selection
+    test: Estimate  # the chosen policy's slates, on rows used for neither training nor selection
     split: Split = field(repr=False)
+    screening: Screening = field(default_factory=Screening)  # of named columns
+    origin: Origin = field(default_factory=Origin, repr=False)  # the feedback's own names
 
     @torch.no_grad()
     def probabilities(self, contexts: Any) -> Floats:
-        """The chosen policy over all arms, for any network."""
+        """The chosen policy over all arms, for any network. A frame's columns go by name."""
+        if frames.is_frame(contexts):
+            contexts = columns_by_name(contexts, self.origin.columns, absent=self.screening.left_out)
+        if self.screening.columns:
+            contexts = self.screening.applied(np.asarray(contexts, np.float64))
         probabilities: Floats = self.chosen.policy(contexts).double().softmax(dim=1).cpu().numpy()
         return probabilities
 
@@ -91,7 +101,10 @@ class Result:
         policy = self.chosen.policy
         if not isinstance(policy.network, Network):
             raise InputError("only the default network exports; yours is `result.chosen.policy.network`")
-        return policy.network.export(policy.sharpness.item(), origin or Origin())
+        exported = policy.network.export(policy.sharpness.item(), origin or self.origin)
+        columns = exported.origin.columns
+        kept = [at for at, name in enumerate(columns) if name and name not in self.screening.left_out]
+        return exported.only_columns(kept) if columns else exported
 
 
 def translation_grid(mean_gain: float) -> list[float]:
@@ -125,6 +138,7 @@ def train(
         raise InputError(f"every training row has the reward {seen[0]:g}, so there is nothing to learn")
     if len(feedback.arms) < 2:
         raise InputError("the log has only one arm, so there is nothing to choose")
+    feedback, screening = _screened(feedback)
     gains = np.clip((feedback.rewards - seen.min()) / np.ptp(seen), 0, 1)
     translations = sorted(options.translations or translation_grid(float(gains[split.training].mean())))
 
@@ -169,7 +183,21 @@ def train(
     test = _evidence(chosen.policy, feedback, split.test).estimate("snips", "banditnet")
     if not chosen.passed:
         test = test.doubted("no λ passed the check on S")
-    return Result(trials, chosen, test, split)
+    origin = Origin(tuple(feedback.context_names), arm_columns=tuple(feedback.arm_names))
+    if feedback.context_names:
+        test = screening.noted_in(test)
+    return Result(trials, chosen, test, split, screening, origin)
+
+
+def _screened(feedback: Feedback) -> tuple[Feedback, Screening]:
+    """Without the named columns that were recorded after the decision."""
+    if not any(feedback.context_names):
+        return feedback, Screening()
+    sample = Sample.of(feedback.batches(np.arange(len(feedback)), with_contexts=True))
+    screening = Screening.of(sample, feedback.context_names)
+    if screening.columns:
+        feedback = replace(feedback, contexts=screening.applied(np.asarray(feedback.contexts)))
+    return feedback, screening
 
 
 def _warm_start(
@@ -214,21 +242,20 @@ def _check_network(policy: SoftmaxPolicy, feedback: Feedback) -> None:
 
 
 def _trial(translation: float, policy: SoftmaxPolicy, feedback: Feedback, split: Split) -> Trial:
-    training = _evidence(policy, feedback, _sample(split.training)).mean_weight()
+    training = _evidence(policy, feedback, _sample(split.training)).whole().mean_weight()
     held_out = _evidence(policy, feedback, split.selection)
     selection = held_out.estimate("snips", f"λ = {translation:.4g}")
     passed = selection.value is not None and all(
         abs(weight.value - 1) <= _S_ERRORS * weight.standard_error + _S_SLACK
-        for weight in (training, held_out.mean_weight())
+        for weight in (training, held_out.whole().mean_weight())
     )
     return Trial(translation, training.value, selection, passed, policy)
 
 
-def _evidence(policy: SoftmaxPolicy, feedback: Feedback, rows: Ints) -> Accumulator:
-    evidence = Accumulator()
-    users = None if feedback.users is None else feedback.users[rows]
-    probabilities = policy.shown_probabilities(feedback, rows)
-    evidence.add(feedback.rewards[rows], feedback.propensities[rows], probabilities, users)
+def _evidence(policy: SoftmaxPolicy, feedback: Feedback, rows: Ints) -> SlateEvidence:
+    evidence = SlateEvidence()
+    for batch in feedback.batches(rows):
+        evidence.add(batch, policy.served_probabilities(feedback, batch.lines - 1))
     return evidence
 
 

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     "estimators",
     type=click.Choice(["replay", "ips", "snips", "dm", "dr"], case_sensitive=False),
     multiple=True,
-    help="Repeatable. dm and dr read the log twice. [default: all that apply]",
+    help="Repeatable. dm and dr read the log once more. [default: all that apply]",
 )
-@click.option("--alpha", type=click.FloatRange(0), help="α for the UCB policies that do not state one.")
+@click.option("--alpha", type=click.FloatRange(0), help="α for the policies that take one and state none.")
 @click.option("--epsilon", type=click.FloatRange(0, 1), help="ε for the ε-greedy ones that do not state one.")
 @click.option(
     "--learn-fraction",
@@ -58,13 +58,14 @@ def command(
       shadow     what the worker would have shown in shadow mode
       arm:ID     always this arm
       FILE       from `banditstream train` or `banditstream model export`
-      a learner  linucb, linucb-disjoint:alpha=0.5, epsilon-greedy, ucb1,
-                 thompson, omniscient... (all are in docs/paper.md)
+      a learner  any that a worker runs, such as linucb:alpha=0.5 or thompson,
+                 or one of the LinUCB paper's (all are in docs/paper.md)
     """
     from banditstream.cli._progress import progress_bar
+    from banditstream.offline.estimators.screening import Screening
     from banditstream.offline.evaluation import ESTIMATORS, evaluate
 
-    names = _with_option(_with_option(policies, "alpha", alpha, "ucb"), "epsilon", epsilon, "greedy")
+    names = _with_option(_with_option(policies, "alpha", alpha), "epsilon", epsilon)
     with progress_bar("Rows read", None) as show:
         estimates = evaluate(
             log,
@@ -78,14 +79,16 @@ def command(
         print_json(estimates)
     else:
         _show(estimates)
+    if (used := estimates[0].features) is not None:
+        for note in Screening(used, estimates[0].left_out).notes:
+            click.echo(note, err=as_json)
 
 
-def _with_option(policies: tuple[str, ...], option: str, value: float | None, family: str) -> tuple[str, ...]:
-    from banditstream.offline.policies import is_policy_name
+def _with_option(policies: tuple[str, ...], option: str, value: float | None) -> tuple[str, ...]:
+    from banditstream.offline.policies import options_of
 
     def takes_it(policy: str) -> bool:
-        text = policy.lower()
-        return is_policy_name(text) and family in text and "ucb1" not in text and f"{option}=" not in text
+        return option in options_of(policy) and f"{option}=" not in policy.lower()
 
     if value is None:
         return policies

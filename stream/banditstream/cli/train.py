@@ -74,6 +74,7 @@ def command(
     with progress_bar("Training", 100) as show:
         result = train(feedback, None, chosen, lambda done, total: show(100 * done // total))
 
+    click.echo("\n".join(result.screening.notes), err=True)
     policy = result.export(origin)
     save_policy(policy, out)
     write_atomically(report, reports.page(result, out.name).encode())

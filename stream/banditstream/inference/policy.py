@@ -1,15 +1,16 @@
 """The default BanditNet network, for inference. `banditstream.banditnet.network` trains it."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 from numpy.typing import ArrayLike, NDArray
 
+from banditstream import frames
 from banditstream.arrays import Floats
 from banditstream.errors import InputError
 
@@ -37,6 +38,9 @@ class Origin:
     context_encoding: str = ""  # the encoder's fingerprint, unless contexts were plain vectors
     arm_encoding: str = ""
     log_digest: str = ""  # of the log's first rows
+    arm_columns: tuple[str, ...] = ()
+    context_schema: dict[str, Any] | None = None  # what encodes named features
+    arm_schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +67,22 @@ class NetworkPolicy:
     def arm_dim(self) -> int:
         return len(self.shared)
 
+    @property
+    def reads_context(self) -> bool:
+        return bool(np.isfinite(self.context_scaling.scale).any())
+
+    def only_columns(self, kept: Sequence[int]) -> "NetworkPolicy":
+        """For contexts with only these of `origin.columns`. The others must be ones that it ignores."""
+        origin = replace(self.origin, columns=tuple(self.origin.columns[at] for at in kept))
+        if not kept:
+            return replace(self, origin=origin)
+        at, scaling = list(kept), self.context_scaling
+        policy = replace(self, origin=origin, context_scaling=Scaling(scaling.mean[at], scaling.scale[at]))
+        if not self.layers:
+            return replace(policy, own=self.own[:, [*at, -1]], shared=self.shared[:, [*at, -1]])
+        (weights, biases), *deeper = self.layers
+        return replace(policy, layers=[(weights[at], biases), *deeper])
+
     def arrays(self) -> dict[str, Floats | Singles]:
         """Every array by the name it has in the policy file."""
         named: dict[str, Floats | Singles] = {
@@ -87,7 +107,10 @@ class NetworkPolicy:
         return content.hexdigest()[:12]
 
     def probabilities(self, contexts: ArrayLike) -> Floats:
-        """(rows, arms), in the order of `arms`. A single context is one row. Raises `InputError`."""
+        """(rows, arms), in the order of `arms`. A single context is one row. Raises `InputError`.
+
+        Here and below, the columns of a pandas or Polars frame go by name.
+        """
         return _softmax(self._scores(contexts, self._vectors))
 
     def pool_probabilities(
@@ -117,6 +140,10 @@ class NetworkPolicy:
             scores = self._scores(contexts, self._vectors[positions])
             scores[:, ~known] = -np.inf
             return scores
+        if frames.is_frame(arm_features):
+            arm_features = columns_by_name(
+                arm_features, self.origin.arm_columns, self.origin.arm_schema, "arm"
+            )
         features = _table(arm_features, self.arm_dim, "arm features")
         if len(features) != len(positions):
             raise InputError(f"there are {len(positions)} arms but {len(features)} rows of arm features")
@@ -132,6 +159,10 @@ class NetworkPolicy:
         return self.own + self.arm_scaling.apply(self.arm_features) @ self.shared
 
     def _scores(self, contexts: ArrayLike, vectors: Singles) -> Floats:
+        if frames.is_frame(contexts) and not self.reads_context:
+            contexts = np.zeros((len(contexts), self.context_dim))  # type: ignore[arg-type]
+        elif frames.is_frame(contexts):
+            contexts = columns_by_name(contexts, self.origin.columns, self.origin.context_schema, "context")
         table = _table(contexts, self.context_dim, "contexts")
         scores = np.empty((len(table), len(vectors)))
         for start in range(0, len(table), _CHUNK):
@@ -149,6 +180,33 @@ def _softmax(scores: Floats) -> Floats:
     np.exp(scores, out=scores)
     scores /= scores.sum(axis=1, keepdims=True)
     return scores
+
+
+def columns_by_name(
+    frame: Any,
+    columns: Sequence[str],
+    schema: dict[str, Any] | None = None,
+    side: str = "context",
+    absent: Container[str] = (),
+) -> Floats:
+    """A frame as the vectors that a policy was trained on. The constant, "", and `absent` columns are 1."""
+    if frames.is_unnamed(frame) and not set(columns) & set(frames.names(frame)):
+        return frames.numbers(frame, frames.names(frame))
+    if schema:
+        from banditstream.features.encoders import Named  # loads numba, which nothing else here needs
+
+        vectors, refused = Named(schema, side).encode(frames.records(frame))
+        for row, cause in sorted(refused.items())[:1]:
+            raise InputError(f"row {row + 1}: {cause}")
+        return vectors
+    if not columns:
+        raise InputError(
+            f"the policy does not know its {side} columns by name, so give it an array in the trained order"
+        )
+    read = [at for at, name in enumerate(columns) if name and name not in absent]
+    vectors = np.ones((len(frame), len(columns)))
+    vectors[:, read] = frames.numbers(frame, [columns[at] for at in read])
+    return vectors
 
 
 def _table(values: ArrayLike, width: int, name: str) -> Floats:

@@ -25,10 +25,12 @@ def context_free_state(spec: ModelSpec, rows: Floats) -> tuple[Floats, float]:
     if spec.policy == "beta-thompson" and pooled[SQUARES] <= pooled[REWARD] * (1 + 1e-9):
         from scipy.special import digamma, polygamma
 
-        # The prior is the pool's CTR, worth one click or one miss. A Beta's log odds are close to normal.
+        # By default the prior is the pool's CTR, worth one click or one miss.
         ctr = (np.clip(pooled[REWARD], 0, pooled[COUNT]) + 1) / (pooled[COUNT] + 2)
         strength, clicks = 1 / min(ctr, 1 - ctr), np.clip(rewards, 0, counts)
-        a, b = clicks + ctr * strength, counts - clicks + (1 - ctr) * strength
+        prior_clicks, prior_misses = spec.beta_prior or (ctr * strength, (1 - ctr) * strength)
+        a, b = clicks + prior_clicks, counts - clicks + prior_misses
+        # A Beta's log odds are close to normal.
         means = digamma(a) - digamma(b)
         variances = (polygamma(1, a) + polygamma(1, b)) / (1 + waiting / (a + b))
         alpha, information = 1.0, float(ctr * (1 - ctr))

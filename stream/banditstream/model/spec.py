@@ -31,6 +31,7 @@ class ModelSpec:
     epsilon: float = 0.05
     half_life_s: float | None = None
     seed: int = 0
+    beta_prior: tuple[float, float] | None = None  # beta-thompson's clicks and misses
 
     def __post_init__(self) -> None:
         self._whole("context_dim", 1, MAX_DIM)
@@ -47,6 +48,10 @@ class ModelSpec:
         for name, least in (("alpha", 0), ("ridge", 1e-12), ("shared_ridge", 1e-12), ("half_life_s", 1e-12)):
             if getattr(self, name) is not None:
                 self._number(name, least, 1e15)
+        if self.beta_prior is not None:
+            if len(self.beta_prior) != 2 or not all(0 < part <= 1e15 for part in self.beta_prior):
+                raise SettingsError(f"beta_prior must be two positive numbers, not {self.beta_prior!r}")
+            object.__setattr__(self, "beta_prior", tuple(self.beta_prior))
 
     def _whole(self, name: str, least: int, most: int) -> None:
         value = getattr(self, name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from banditstream.errors import InputError
 from banditstream.offline.estimators import Accumulator, Estimate
 from banditstream.offline.logs import ArmTally, Batch, Log
 from banditstream.offline.policies import Background, EventPolicy, Policy, Stepwise, make_policy
+from banditstream.offline.screened import as_log, by_visit, screen
 
 
 class ReplayResult(NamedTuple):
@@ -51,28 +52,27 @@ class Replay:
 
 def walk(replays: Iterable[Replay], batches: Iterable[Batch], on_rows: Callable[[int], object]) -> None:
     """Read each batch once, for all the replays."""
-    replays, done = list(replays), 0
-    for batch in batches:
+    replays = list(replays)
+    for batch in by_visit(batches, on_rows):
         for each in replays:
             each.add(batch)
-        done += len(batch)
-        on_rows(done)
 
 
 def evaluate_by_replay(
-    log: Log,
+    log: Log | Any,
     policies: Sequence[str] | Mapping[str, str | Policy | EventPolicy],
     *,
     learn_fraction: float = 1.0,
     seed: int = 0,
     on_rows: Callable[[int], object] = lambda rows: None,
 ) -> dict[str, ReplayResult]:
-    """Replay every policy in one pass over `log`, in constant memory. Raises `InputError`.
+    """Replay every policy over `log`, which may be a frame, in constant memory. Raises `InputError`.
 
     `policies` are names for `make_policy`, such as "random" or "linucb-hybrid:alpha=0.3", or a mapping
     from labels to names or to your own policies. `on_rows` gets the count of rows done so far. An estimate
     that the log cannot support has no value, and a flag that says why.
     """
+    log = screen(as_log(log), on_rows)
     background = Background(log)
     labelled = policies if isinstance(policies, Mapping) else {name: name for name in policies}
     replays = {
@@ -82,4 +82,8 @@ def evaluate_by_replay(
         for label, each in labelled.items()
     }
     walk(replays.values(), log, on_rows)
-    return {label: each.result(label) for label, each in replays.items()}
+    results, noted = {label: each.result(label) for label, each in replays.items()}, log.screening.noted_in
+    return {
+        label: ReplayResult(noted(learn), noted(deploy), arms)
+        for label, (learn, deploy, arms) in results.items()
+    }

@@ -54,6 +54,7 @@ class Model(Struct, frozen=True):
     ridge: Positive | None = None
     shared_ridge: Positive | None = None
     epsilon: Share = 0.05
+    beta_prior: tuple[Positive, Positive] | None = None
     half_life_s: Positive | None = None
     seed: Annotated[int, Meta(ge=0)] = 0
 

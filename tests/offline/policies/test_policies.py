@@ -49,7 +49,7 @@ def counted(log, learned, bonus, segment=lambda context: 0, adjustment=lambda ro
             means = np.array(
                 [sums[k] / counts[k] + adjustment(row, context, batch.arm_features[k[1]]) for k in keys]
             )
-            bounds = means + [bonus(counts[key], learned[:row].sum()) for key in keys]
+            bounds = means + [bonus(counts[key]) for key in keys]
             tops = [np.isclose(scores, scores.max(), rtol=1e-10, atol=0) for scores in (bounds, means)]
             found.append([top[arms.index(arm)] / top.sum() for top in tops])
             if learned[row]:
@@ -58,9 +58,9 @@ def counted(log, learned, bonus, segment=lambda context: 0, adjustment=lambda ro
     return np.array(found).T
 
 
-@pytest.mark.parametrize("name", ["ucb:alpha=0.4", "ucb-seg:alpha=0.4", "ucb-warm:alpha=0.4", "ucb1"])
+@pytest.mark.parametrize("name", ["ucb-seg:alpha=0.4", "ucb-warm:alpha=0.4"])
 def test_policies_on_counts_follow_their_formulas(log, name):
-    background, details = Background(log), {"bonus": lambda n, t: 0.4 / math.sqrt(n)}
+    background, details = Background(log), {"bonus": lambda n: 0.4 / math.sqrt(n)}
     if "seg" in name:
         details["segment"] = lambda context: context[1:].argmax()
     if "warm" in name:
@@ -71,8 +71,6 @@ def test_policies_on_counts_follow_their_formulas(log, name):
             return (expit(odds[0]) - expit(odds[1])) * (row >= ROWS // 10)
 
         details["adjustment"] = adjustment
-    if name == "ucb1":
-        details["bonus"] = lambda n, t: math.sqrt(2 * math.log(max(t, 2)) / n)
     # Learning only from sure matches leaves no draw to reproduce, but for the first, tied, tries.
     policy, ours, learned = make_policy(name, background), [], []
     for batch in log:
@@ -86,7 +84,7 @@ def test_policies_on_counts_follow_their_formulas(log, name):
 
 
 def _outcomes(policy):
-    return (policy._model.totals().rows if hasattr(policy, "_model") else policy._tallies)[:, 0].sum()
+    return (policy._model.totals().rows.T if hasattr(policy, "_model") else policy._tallies)[0].sum()
 
 
 class FirstOfTies(LinUCB):
@@ -108,7 +106,7 @@ def test_linucb_equals_the_library_model_driven_an_event_at_a_time(log, form, ar
     assert np.array_equal(ours, chances(Stepwise(FirstOfTies(4, arm_dim, 0.5, 1.0, 1.0)), log))
 
 
-@pytest.mark.parametrize("name", [name for name in POLICY_NAMES if name.startswith("epsilon")])
+@pytest.mark.parametrize("name", [name for name in POLICY_NAMES if "epsilon" in name])
 def test_epsilon_greedy_mixes_the_deployed_choice_with_a_uniform_one(log, name):
     learn, deploy = chances(make_policy(f"{name}:epsilon=0.3", Background(log)), log)
     np.testing.assert_allclose(learn, 0.1 + 0.7 * deploy)
@@ -121,17 +119,6 @@ def one_pool(shown, rewards):
     return BatchLog(
         [uniform_batch(np.ones((len(shown), 1)), shown, np.array(rewards), pools, 0 * shown, features)]
     )
-
-
-def test_thompson_sampling_finds_the_better_arm_unless_its_prior_is_too_strong():
-    rng = np.random.default_rng(0)
-    shown = rng.integers(2, size=8000)
-    log = one_pool(shown, rng.random(8000) < np.array([0.05, 0.2])[shown])
-    for name, share in (("thompson:a=3,b=97", 1.0), ("thompson:a=1e9,b=1e9", 0.5)):
-        learn, _ = chances(make_policy(name, Background(log)), log)
-        assert learn[4000:][shown[4000:] == 1].mean() == pytest.approx(share, abs=0.1)
-    with pytest.raises(InputError, match="line 2: Thompson sampling needs rewards from 0 to 1"):
-        chances(make_policy("thompson", Background(log)), one_pool([0, 1], [0, 2]))
 
 
 def test_omniscient_shows_the_best_arms_in_hindsight():

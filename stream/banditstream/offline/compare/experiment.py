@@ -104,7 +104,7 @@ def compare(
     if widest := [trial.policy for trial in tuned if trial.parameter == _ALPHAS[-1]]:
         notes.append(f"The largest α tried was the best for {', '.join(widest)}; a larger one may do better.")
 
-    extras = [Trial("ucb1"), *([Trial("thompson")] if are_clicks else [])]
+    extras = [Trial("ucb1"), *([Trial("beta-thompson")] if are_clicks else [])]
     runs = [trial._replace(percent=percent) for trial in (*tuned, *extras) for percent in PERCENTS]
     part = Part(background, split, rows, seed)
     results = run_trials([_RANDOM, _OMNISCIENT, *runs], part, jobs, on_stage("Evaluating", rows - split))
@@ -152,7 +152,7 @@ def _cells(stage: str, results: Mapping[Trial, ReplayResult]) -> list[Cell]:
     if random.value is None or random.value <= 0:
         cause = random.flag if random.value is None else "its mean reward is not above 0"
         raise InputError(f"the {stage} part of the log cannot value the random policy: {cause}")
-    plain = {trial.percent: results[trial] for trial in results if trial.policy == "epsilon-greedy"}
+    plain = {trial.percent: results[trial] for trial in results if trial.policy == FORMS["context-free"][0]}
     cells = []
     for trial, result in results.items():
         for bucket in BUCKETS:

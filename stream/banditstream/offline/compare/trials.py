@@ -23,7 +23,7 @@ class Trial(NamedTuple):
 
     @property
     def parameter_name(self) -> str:
-        return "epsilon" if self.policy.startswith("epsilon") else "alpha"
+        return "epsilon" if "epsilon" in self.policy else "alpha"
 
     @property
     def text(self) -> str:

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from banditstream.arrays import Floats
+from banditstream import frames
+from banditstream.arrays import Floats, Hashes
 from banditstream.errors import InputError
 from banditstream.offline.estimators.estimate import Estimate
 from banditstream.offline.estimators.groups import GROUPS, Ratio, group_of
@@ -41,6 +42,34 @@ def check_feedback(rewards: Floats, propensities: Floats, first_row: int = 1) ->
         raise InputError(f"row {row + first_row}: the reward is missing, too large or not finite")
 
 
+def as_floats(name: str, values: ArrayLike) -> Floats:
+    """A series goes by position, with NaN where a value is missing."""
+    try:
+        return np.asarray(frames.cells(values) if _holds_objects(values) else values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers: {error}") from None
+
+
+def _holds_objects(values: Any) -> bool:
+    return frames.is_series(values) and values.to_numpy().dtype == object
+
+
+def user_keys(users: ArrayLike, first_row: int = 0) -> Hashes:
+    """A number for each row's user. A row whose user is missing stands alone."""
+    ids = np.asarray(users)
+    if ids.dtype.kind in "iu" or ids.ndim != 1:
+        return ids.astype(np.uint64, copy=False) if ids.ndim == 1 else np.zeros(ids.shape, np.uint64)
+    from banditstream.offline.logs.log import user_hashes  # loads numba, which nothing else here needs
+
+    cells = frames.cells(users) if frames.is_series(users) else ids.tolist()
+    return user_hashes(
+        [
+            f"\0{row}" if cell is None or cell != cell else str(cell)
+            for row, cell in enumerate(cells, first_row)
+        ]
+    )
+
+
 class Accumulator:
     """The evidence about one policy. Memory is fixed, and accumulators of parts of a log `merge`."""
 
@@ -68,8 +97,18 @@ class Accumulator:
         ids or hashes, equal for rows that are not independent. Raises InputError, naming the row, for an
         unusable value, and is then unchanged.
         """
-        reward, logged, target = (np.asarray(v, np.float64) for v in (rewards, propensities, probabilities))
-        columns = [reward, logged, target, *(() if users is None else (users,)), *(predictions or ())]
+        reward, logged, target = (
+            as_floats(name, values)
+            for name, values in (
+                ("rewards", rewards),
+                ("propensities", propensities),
+                ("probabilities", probabilities),
+            )
+        )
+        if predictions is not None:
+            predictions = Predictions(*(as_floats("predictions", values) for values in predictions))
+        keys = np.arange(self.rows, self.rows + reward.size) if users is None else user_keys(users, self.rows)
+        columns = [reward, logged, target, keys, *(predictions or ())]
         if any(np.shape(column) != (reward.size,) for column in columns):
             raise InputError("rewards, propensities, probabilities and users must be flat and equally long")
         if not reward.size:
@@ -81,13 +120,6 @@ class Accumulator:
 
         weights = target / np.maximum(logged, 1 / _MAX_WEIGHT)
         weighted = weights * reward
-        keys = np.arange(self.rows, self.rows + len(reward)) if users is None else np.asarray(users)
-        if keys.dtype.kind not in "iu":
-            from banditstream.offline.logs.log import (
-                user_hashes,
-            )  # loads numba, which nothing else here needs
-
-            keys = user_hashes(keys.tolist())
         groups = group_of(keys.astype(np.uint64, copy=False))
         terms: list[Floats | None] = [None, reward, weights, weighted]
         if predictions is not None:

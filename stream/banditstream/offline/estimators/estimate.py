@@ -1,10 +1,12 @@
 """One estimate, with what is needed to judge it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Status = Literal["ok", "weak", "unsupported"]
+_SUSPECTS = "check the propensities, and that each feature was known before the decision"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,8 @@ class Estimate:
     status: Status = "ok"
     flag: str | None = None  # why the status is not "ok"
     slots: Mapping[str, "Estimate"] = field(default_factory=dict)  # for slates, by slot number from "1"
+    features: tuple[str, ...] | None = None  # the context's fields, if the evaluation read any
+    left_out: Mapping[str, str] = field(default_factory=dict)  # those recorded after the decision, and why
 
     def doubted(self, doubt: str) -> "Estimate":
         """The same, with one more reason not to trust it."""
@@ -55,3 +59,27 @@ class Estimate:
         return (
             f"{self.gain / unit:{style}} ({self.gain_low / unit:{style}} to {self.gain_high / unit:{style}})"
         )
+
+
+def cross_checked(estimates: Sequence[Estimate]) -> list[Estimate]:
+    """One policy's estimates, each doubted if it is further from another than their intervals allow."""
+
+    def reach(estimate: Estimate, up: bool) -> float:
+        # dm's interval is stretched to hold dr's, which must not excuse its value.
+        end = estimate.value if estimate.estimator == "dm" else estimate.high if up else estimate.low
+        return (end or 0.0) - (estimate.value or 0.0)
+
+    def contradicts(one: Estimate, other: Estimate) -> bool:
+        if one.value is None or other.value is None or other.estimator == "dm":  # dm is no witness
+            return False
+        gap = other.value - one.value
+        allowed = math.hypot(reach(one, gap > 0), reach(other, gap < 0))
+        return abs(gap) > max(allowed, 1e-9 * abs(one.value))
+
+    checked = []
+    for one in estimates:
+        if others := [other.estimator for other in estimates if contradicts(one, other)]:
+            suspects = "its reward model is off" if one.estimator == "dm" else _SUSPECTS
+            one = one.doubted(f"it contradicts {' and '.join(others)}: {suspects}")
+        checked.append(one)
+    return checked

@@ -27,6 +27,15 @@ def group_of(keys: Hashes) -> Ints:
     return mixed.view(np.int64)
 
 
+def visit_numbers(slots: Ints, slot_before: int | None = None) -> Hashes:
+    """Each row's visit, counted from 1: a slate's rows follow each other, in the order of their slots.
+
+    Rows that go on with the slate of an earlier row, whose slot was `slot_before`, get 0.
+    """
+    steps = np.diff(slots, prepend=slots[:1] if slot_before is None else slot_before)
+    return np.cumsum(steps <= 0, dtype=np.uint64)
+
+
 class Ratio(NamedTuple):
     value: float
     errors: Floats  # each group's share of the error in `value`, to first order

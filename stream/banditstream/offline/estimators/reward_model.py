@@ -23,11 +23,14 @@ _CLIP = 10.0
 
 
 class RewardModel:
-    def __init__(self, batches: Iterable[Batch]) -> None:
-        """Reads `batches` once. There must be at least one."""
+    def __init__(self, batches: Iterable[Batch], typical: Floats | None = None) -> None:
+        """Reads `batches` once. There must be at least one, and they must have `users`.
+
+        `typical` contexts, from all over the log, set the features' scales. By default the first rows do.
+        """
         batches = iter(batches)
         first = next(batches)
-        self._mean, self._axes = _whitening(first.contexts[:4096])
+        self._mean, self._axes = _whitening(first.contexts[:4096] if typical is None else typical)
         dim = self._axes.shape[1] + 2
         width = statistics.row_width(dim)
         self._last = _MAX_BYTES // (8 * _FOLDS * width)
@@ -61,7 +64,7 @@ class RewardModel:
 
 
 def _folds(batch: Batch) -> Ints:
-    return group_of(batch.lines.astype(np.uint64) if batch.users is None else batch.users) % _FOLDS
+    return group_of(np.asarray(batch.users)) % _FOLDS
 
 
 def _whitening(contexts: Floats) -> tuple[Floats, Floats]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import softmax
 
+from banditstream import frames
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
 from banditstream.features.encoders import (
@@ -22,7 +22,10 @@ from banditstream.features.encoders import (
 )
 from banditstream.inference import NetworkPolicy, Origin, is_policy_file, load_policy
 from banditstream.model import LinUCB
+from banditstream.offline import choosing
 from banditstream.offline.logs import Batch, Log
+
+_ALL = slice(None)
 
 
 class Target(ABC):
@@ -51,6 +54,7 @@ class FixedArm(Target):
 
     def __init__(self, arm: str) -> None:
         self._arm, self.absence = arm, f"arm {arm!r} is never a candidate in the log"
+        self._has_slates = False
 
     def applies(self, batch: Batch) -> Mask:
         holds = np.isin(batch.pools.arms, batch.live.arms[self._is_arm(batch)])
@@ -58,7 +62,11 @@ class FixedArm(Target):
         return in_pool[batch.pool_of]
 
     def chances(self, batch: Batch, offered: Mask) -> Floats:
+        self._has_slates |= bool(batch.slots.any())
         return (offered & self._is_arm(batch)).astype(np.float64)
+
+    def doubts(self) -> list[str]:
+        return ["no slate shows one arm in every slot, so go by the slots"] * self._has_slates
 
     def _is_arm(self, batch: Batch) -> Mask:
         return np.array([arm == self._arm for arm in _live_ids(batch)])
@@ -77,20 +85,26 @@ class Shadow(Target):
 
 
 class Function(Target):
-    """Your own policy: `function(contexts, arm_ids)` gives (rows, arms) weights, scaled here to sum to 1."""
+    """Your own policy: `function(contexts, arm_ids)` gives (rows, arms) weights, scaled here to sum to 1.
+
+    A frame of weights names each column for its arm. Slates are filled as for a trained policy.
+    """
 
     def __init__(self, function: Callable[[Floats, Sequence[str]], ArrayLike]) -> None:
         self._function = function
 
     def chances(self, batch: Batch, offered: Mask) -> Floats:
-        weights = np.asarray(self._function(batch.contexts, _live_ids(batch)), np.float64)
+        given = self._function(batch.contexts, ids := _live_ids(batch))
+        is_named = frames.is_frame(given) and not _only_numbered(given, ids)
+        weights = frames.numbers(given, ids) if is_named else np.asarray(given, np.float64)
         if weights.shape != offered.shape:
             raise InputError(f"the policy gave the shape {weights.shape}, not (rows, arms) = {offered.shape}")
         weights = np.where(offered, weights, 0)
         totals = weights.sum(axis=1, keepdims=True)
         for row in np.flatnonzero((weights < 0).any(axis=1) | ~((totals > 0) & (totals < np.inf))[:, 0])[:1]:
             raise InputError(f"{batch.where(row)}: the policy's weights must be finite, ≥ 0 and not all 0")
-        return weights / totals  # type: ignore[no-any-return]
+        with np.errstate(divide="ignore"):
+            return choosing.drawn(np.log(weights), offered, batch.slots)
 
 
 class _Scoring(Target):
@@ -98,12 +112,8 @@ class _Scoring(Target):
 
     _blind = 0
 
-    def _among(self, scores: Floats, offered: Mask) -> Floats:
-        scores[~offered] = -np.inf
-        blind = np.flatnonzero(np.isneginf(scores.max(axis=1)))
-        scores[blind] = np.where(offered[blind], 0, -np.inf)
-        self._blind += len(blind)
-        return scores
+    def _count_blind(self, scores: Floats, offered: Mask) -> None:
+        self._blind += int(np.count_nonzero(~(offered & (scores > -np.inf)).any(axis=1)))
 
     def doubts(self) -> list[str]:
         return [f"the policy knows none of the candidates on {self._blind:,} rows"] * bool(self._blind)
@@ -132,11 +142,9 @@ class Greedy(_Scoring):
                     model.add_arm(arm, features)
         column = {arm: at for at, arm in enumerate(model.arms)}
         means = np.pad(model.score(batch.contexts)[0], ((0, 0), (0, 1)), constant_values=-np.inf)
-        scores = self._among(means[:, [column.get(arm, -1) for arm in ids]], offered)
-        ranks = np.minimum(batch.slots, len(ids) - 1)
-        level = np.take_along_axis(np.sort(scores, axis=1), -1 - ranks[:, None], axis=1)
-        tied = (scores == level) & offered
-        return tied / tied.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+        scores = means[:, [column.get(arm, -1) for arm in ids]]
+        self._count_blind(scores, offered)
+        return choosing.ranked(scores, offered, batch.slots)
 
 
 class Trained(_Scoring):
@@ -145,7 +153,6 @@ class Trained(_Scoring):
     def __init__(self, policy: NetworkPolicy, log: Log) -> None:
         ours, theirs = policy.origin, origin_of(log)
         self._policy, self._seen = policy, ours.log_digest == theirs.log_digest
-        self._columns: slice | list[int] = slice(None)
         if ours.context_encoding != theirs.context_encoding or (
             policy.arm_dim and log.arm_dim and ours.arm_encoding != theirs.arm_encoding
         ):
@@ -153,27 +160,24 @@ class Trained(_Scoring):
                 "this log's features are encoded differently from those the policy was trained on. "
                 "Give --config the same feature schema; `train` saves one it proposed as POLICY.features.toml"
             )
-        if ours.columns and theirs.columns:
-            names = [name.casefold() for name in theirs.columns]
-            for missing in (name for name in ours.columns if name.casefold() not in names):
-                raise InputError(f"the policy needs the feature column {missing!r}, which {log.name} lacks")
-            self._columns = [names.index(name.casefold()) for name in ours.columns]
-        width = len(self._columns) if isinstance(self._columns, list) else None
-        _check_sizes("the policy", log.context_dim if width else policy.context_dim, policy.arm_dim, log)
+        self._columns = _places(ours.columns, theirs.columns, log)
+        self._arm_columns = _places(ours.arm_columns, theirs.arm_columns, log)
+        if not policy.reads_context:
+            self._columns = [0] * policy.context_dim
+        _check_sizes(
+            "the policy",
+            policy.context_dim if self._columns == _ALL else log.context_dim,
+            policy.arm_dim if self._arm_columns == _ALL else log.arm_dim,
+            log,
+        )
 
     def chances(self, batch: Batch, offered: Mask) -> Floats:
-        features = batch.arm_features[batch.live.arms] if batch.arm_features.shape[1] else None
-        scores = self._policy.pool_scores(batch.contexts[:, self._columns], _live_ids(batch), features)
-        scores = self._among(scores, offered)
-        chances: Floats = softmax(scores, axis=1)
-        # Slot s gets the arm ranked s if the first slot drew one above it, and otherwise the one before.
-        lower = np.flatnonzero((batch.slots > 0) & (batch.slots < batch.pools.sizes()[batch.pool_of]))
-        slots, each = batch.slots[lower], np.arange(len(lower))
-        order = np.lexsort((-scores[lower], ~offered[lower]))
-        above = np.take_along_axis(chances[lower], order, axis=1).cumsum(axis=1)[each, slots - 1].clip(max=1)
-        chances[lower] = 0
-        chances[lower, order[each, slots]], chances[lower, order[each, slots - 1]] = above, 1 - above
-        return chances
+        features = batch.arm_features[batch.live.arms][:, self._arm_columns]
+        scores = self._policy.pool_scores(
+            batch.contexts[:, self._columns], _live_ids(batch), features if features.shape[1] else None
+        )
+        self._count_blind(scores, offered)
+        return choosing.drawn(scores, offered, batch.slots)
 
     def doubts(self) -> list[str]:
         return super().doubts() + ["the policy was trained on this log, which flatters it"] * self._seen
@@ -194,13 +198,38 @@ def origin_of(log: Log) -> Origin:
         column.tobytes() for column in (np.sort(head.contexts), head.rewards, head.propensities)
     )
     digest = hashlib.sha256(content + "\n".join(head.arm_ids[arm] for arm in head.arms).encode())
-    return Origin(tuple(log.feature_names), context, arm if log.arm_dim else "", digest.hexdigest()[:16])
+    stated = log.options.settings and log.options.settings.features
+    return Origin(
+        columns=tuple(log.feature_names),
+        context_encoding=context,
+        arm_encoding=arm if log.arm_dim else "",
+        log_digest=digest.hexdigest()[:16],
+        arm_columns=tuple(log.arm_names) if log.options.arms_table and not arm else (),
+        context_schema=log.schema or (stated and stated.context) or None,
+        arm_schema=(log.arm_schema or (stated and stated.arm) or None) if log.arm_dim else None,
+    )
+
+
+def _places(wanted: Sequence[str], present: Sequence[str], log: Log) -> slice | list[int]:
+    """Where the log has the policy's columns, if both know them by name."""
+    if not (wanted and present):
+        return _ALL
+    names = [name.casefold() for name in present]
+    for missing in (name for name in wanted if name.casefold() not in names):
+        raise InputError(f"the policy needs the feature column {missing!r}, which {log.name} lacks")
+    return [names.index(name.casefold()) for name in wanted]
 
 
 def _encoders_of(log: Log) -> tuple[Encoder | None, Encoder | None]:
     """Of contexts and of arm features: proposed or stated. None where vectors came as they were."""
     context, arm = stated_encoders(log.options.settings)
     return Named(log.schema) if log.schema else context, Named(log.arm_schema) if log.arm_schema else arm
+
+
+def _only_numbered(frame: object, ids: list[str]) -> bool:
+    """Whether the columns have the names that pandas or Polars makes up, which are not the arms'."""
+    names = frames.names(frame)
+    return frames.is_unnamed(frame) and not set(ids) <= set(names)
 
 
 def _live_ids(batch: Batch) -> list[str]:

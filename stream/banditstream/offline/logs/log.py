@@ -58,6 +58,7 @@ class Log(ABC):
     feature_names: Sequence[str] = ()  # of the context's columns, where they have names
     schema: dict[str, object] | None = None  # the [features.context] table, where one was proposed
     arm_schema: dict[str, object] | None = None  # likewise [features.arm]
+    contexts_come_first = False  # the format has no place for a column recorded after the decision
     _context_names: Sequence[str] = ()  # empty for vectors, whose columns have only places
     _arm_names: Sequence[str] = ()
 

@@ -23,6 +23,8 @@ _ODD = "articles with a feature id out of range (that feature was left out)"
 class R6Log(Log):
     """Feature id `i` is column `i - 1`, so the constant comes first."""
 
+    contexts_come_first = True
+
     def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
         super().__init__(paths, options)
         kinds = {path: _is_r6b(path) for path in paths}

@@ -3,6 +3,7 @@
 import numpy as np
 
 from banditstream.arrays import Floats, Mask
+from banditstream.offline import choosing
 from banditstream.offline.logs import Batch
 from banditstream.offline.policies.interface import Chances
 
@@ -13,14 +14,14 @@ class Random:
 
 
 class Omniscient:
-    """The candidate with the best CTR in hindsight, whoever the user is. `ctrs` go by arm number."""
+    """The candidates in order of their CTR in hindsight, whoever the user is. `ctrs` go by arm number."""
 
     def __init__(self, ctrs: Floats) -> None:
         self._ctrs = ctrs
 
     def replay(self, batch: Batch, learnable: Mask) -> Chances:
-        ctrs, firsts = self._ctrs[batch.pools.arms], batch.pools.starts[:-1]
-        best = np.maximum.reduceat(ctrs, firsts)
-        ties = np.add.reduceat(ctrs == np.repeat(best, batch.pools.sizes()), firsts)
-        chances = (self._ctrs[batch.arms] == best[batch.pool_of]) / ties[batch.pool_of]
+        chances = np.empty(len(batch))
+        for rows, part, offered in choosing.dense(batch):
+            ranked = choosing.ranked(self._ctrs[part.live.arms], offered, part.slots)
+            chances[rows] = ranked[np.arange(len(part)), part.live.shown]
         return Chances(chances, chances)

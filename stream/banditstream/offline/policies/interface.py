@@ -1,6 +1,6 @@
 """What replay asks of a policy, and an adapter for one that decides an event at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -11,7 +11,7 @@ from banditstream.offline.logs import Batch
 
 
 class Chances(NamedTuple):
-    """For each row, the probability that the policy would have shown the logged arm."""
+    """For each row, the probability that the policy would have shown the logged arm in its slot."""
 
     learn: Floats  # in the learning bucket, which explores
     deploy: Floats  # in the deployment bucket, which shows the best estimate
@@ -36,7 +36,7 @@ class EventPolicy(Protocol):
 
 
 class Stepwise:
-    """An `EventPolicy` as a `Policy`."""
+    """An `EventPolicy` as a `Policy`. It fills a slate by choosing again among the arms that are left."""
 
     def __init__(self, policy: EventPolicy) -> None:
         self._policy = policy
@@ -48,13 +48,8 @@ class Stepwise:
         chances = Chances(np.zeros(len(batch)), np.zeros(len(batch)))
         for row, context in enumerate(batch.contexts):
             candidates, logged = pools[batch.pool_of[row]], batch.arm_ids[batch.arms[row]]
-            chosen = str(policy.choose(context, candidates))
-            deployed = chosen if best is None else str(best(context, candidates))
-            for arm in (chosen, deployed):
-                if arm not in candidates:
-                    raise InputError(
-                        f"{batch.where(row)}: the policy chose {arm!r}, which is not a candidate"
-                    )
+            chosen = _in_slot(policy.choose, batch, row, candidates)
+            deployed = chosen if best is None else _in_slot(best, batch, row, candidates)
             chances.learn[row], chances.deploy[row] = chosen == logged, deployed == logged
             if chosen == logged and learnable[row]:
                 policy.learn(context, logged, float(batch.rewards[row]))
@@ -68,3 +63,16 @@ class Stepwise:
                     add_arm(batch.arm_ids[arm], batch.arm_features[arm])
             self._added.update(arms)
         return tuple(batch.arm_ids[arm] for arm in arms)
+
+
+def _in_slot(
+    choose: Callable[[Floats, Sequence[str]], object], batch: Batch, row: int, candidates: Sequence[str]
+) -> str:
+    slot = min(batch.slots[row], len(candidates) - 1)
+    while True:
+        arm = str(choose(batch.contexts[row], candidates))
+        if arm not in candidates:
+            raise InputError(f"{batch.where(row)}: the policy chose {arm!r}, which is not a candidate")
+        if not slot:
+            return arm
+        candidates, slot = tuple(other for other in candidates if other != arm), slot - 1

@@ -13,6 +13,7 @@ from banditstream.offline.logs import ArmTally, Log
 from banditstream.offline.policies import Background
 from banditstream.offline.policies.names import FORMS, NEED_ARM_FEATURES
 from banditstream.offline.replay import ReplayResult
+from banditstream.offline.screened import screen
 
 PERCENTS = (100, 30, 20, 10, 5, 1)
 BUCKETS = ("deploy", "learn")
@@ -72,6 +73,7 @@ def compare(
     `jobs=None` uses every core, in spawned processes. `on_stage(name, rows)` gives a function
     that takes the count of rows done.
     """
+    log = screen(log)
     counts: Counter[str] = Counter()
     are_clicks, on_rows = True, on_stage("Reading", None)
     for batch in log:
@@ -81,6 +83,7 @@ def compare(
     split, rows = _split(counts, tune_fraction), counts.total()
     background = Background(log, split)
     forms, notes = _usable_forms(background)
+    notes += log.screening.notes
     columns = background.membership_columns
 
     grid = [

@@ -1,23 +1,25 @@
 """The one place that opens a user's CSV or TSV file, plain or gzip, as people and spreadsheets save it."""
 
 import csv
-import gzip
+import io
 import math
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
+from itertools import islice, takewhile
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from banditstream.errors import InputError
+from banditstream.files import open_bytes
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 200
 _MAX_LINE = 1 << 20
-_MISSING = {"", "?", "na", "n/a", "#n/a", "nan", "null"}
+MISSING = {"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"}
 _COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})?([.,]\d+)?")
@@ -25,7 +27,8 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})?([.,]\d+)?")
 
 @dataclass(frozen=True)
 class Layout:
-    """How a file is laid out. Its rows start after physical line `header_line`, counted from 1.
+    """How a file is laid out. Its rows start after physical line `header_line`, counted from 1, and
+    `blank_lines` more.
 
     `columns` are the header's cells, trimmed; one without a name is "". With `decimal_comma`,
     numbers are written 0,5.
@@ -36,10 +39,16 @@ class Layout:
     header_line: int
     columns: tuple[str, ...]
     decimal_comma: bool
+    blank_lines: int = 0
+    line_end: str = "\n"
 
     def find(self, name: str) -> int | None:
         """The position of a column, whatever its letter case and spacing."""
-        return next((at for at, column in enumerate(self.columns) if key(column) == key(name)), None)
+        return self._places.get(key(name))
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {key(name): at for at, name in reversed(list(enumerate(self.columns)))}
 
     def require(self, name: str) -> int:
         if (at := self.find(name)) is None:
@@ -59,7 +68,7 @@ def key(name: str) -> str:
 
 
 def is_missing(cell: str) -> bool:
-    return cell.casefold() in _MISSING
+    return cell.casefold() in MISSING
 
 
 def resembles_number(cell: str) -> bool:
@@ -67,17 +76,53 @@ def resembles_number(cell: str) -> bool:
     return bool(_GROUPED.fullmatch(cell) or _COMMA_DECIMAL.fullmatch(cell))
 
 
-def read_layout(path: Path, expected: Sequence[str] = ()) -> Layout:
+def read_layout(path: Path, expected: Sequence[str] = (), header: Sequence[str] = ()) -> Layout:
     """Find the separator and the header, below any title or blank rows. Raises `InputError`.
 
     `expected` names columns that the header may have, which tells it from a title of the same width.
+    For a file without one, `header` names the first columns. The others are then x1, x2 and so on, and
+    spaces may separate them.
     """
     with _lines(path) as lines:
         sample = list(islice(lines, _SAMPLE_LINES))
         separator = max(_SEPARATORS, key=lambda mark: _regularity(sample, mark))
+        if header and all(separator not in line or _is_spaced_numbers(line) for line in sample):
+            separator = " "
         records = list(_records(sample, separator))
     if not records:
         raise InputError(f"{path} is empty")
+    line, columns = (0, _named(path, records[0][1], header)) if header else _header(path, records, expected)
+    cells = [cell for number, row in records if number > line for cell in row]
+    return Layout(
+        path,
+        separator,
+        line,
+        tuple(columns),
+        _uses_decimal_comma(cells, separator),
+        len(list(takewhile(str.isspace, sample[line:]))),
+        "\r" if sample[0].endswith("\r") else "\n",
+    )
+
+
+def _is_spaced_numbers(line: str) -> bool:
+    """Then its commas are decimal ones."""
+    words = line.strip().split(" ")
+    return len(words) > 1 and all(
+        _number(word) is not None or _COMMA_DECIMAL.fullmatch(word) for word in words
+    )
+
+
+def _named(path: Path, cells: list[str], header: Sequence[str]) -> list[str]:
+    if len(cells) < len(header):
+        raise InputError(
+            f"{path} starts with a row of {len(cells)} cells, but the header names {len(header)}"
+        )
+    return [*header, *(f"x{at}" if cell else "" for at, cell in enumerate(cells[len(header) :], 1))]
+
+
+def _header(
+    path: Path, records: list[tuple[int, list[str]]], expected: Sequence[str]
+) -> tuple[int, list[str]]:
     wanted = {key(name) for name in expected}
     width = _usual_width(records)
     used = len({at for _, cells in records for at, cell in enumerate(cells[:width]) if cell})
@@ -93,8 +138,7 @@ def read_layout(path: Path, expected: Sequence[str] = ()) -> Layout:
     repeated, count = Counter(key(name) for name in columns if name).most_common(1)[0]
     if count > 1:
         raise InputError(f"{path}, line {line}: the column names hold {repeated!r} {count} times")
-    cells = [cell for _, row in records[first + 1 :] for cell in row]
-    return Layout(path, separator, line, tuple(columns), _uses_decimal_comma(cells, separator))
+    return line, columns
 
 
 def rows(layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -117,14 +161,11 @@ def _lines(path: Path) -> Iterator[Iterator[str]]:
             raise InputError(f"{path} has a line of over {_MAX_LINE:,} characters")
         return line
 
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+        with open_bytes(path) as raw, io.TextIOWrapper(cast(BinaryIO, raw), "utf-8", newline="") as file:
             yield map(bounded, iter(lambda: file.readline(_MAX_LINE), ""))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV in UTF-8") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is not a complete gzip file: {error}") from None
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV ({error}): look for a quote that is not closed") from None
 

@@ -58,7 +58,7 @@ def fitted(tmp_path_factory):
     ):
         header = ",".join([first, *(f"f{at}" for at in range(rows[-1].shape[1]))])
         np.savetxt(folder / f"{name}.csv", np.column_stack(rows), "%d", ",", header=header, comments="")
-    log = [str(folder / "log.csv"), "--uniform", "--arms-table", str(folder / "arms.csv")]
+    log = [str(folder / "log.csv"), "--arms-table", str(folder / "arms.csv")]
     result = CliRunner().invoke(main, ["features", "fit", *log, "--out", str(folder / "features"), "--json"])
     assert json.loads(result.stdout)["users"]["raw_dim"] == 30
     return folder / "features", log, users.toarray(), site.articles[shown]
@@ -66,7 +66,7 @@ def fitted(tmp_path_factory):
 
 def test_apply_writes_the_vectors_that_a_worker_makes(fitted, tmp_path):
     file, log, users, articles = fitted
-    command = ["features", "apply", str(file), *log, "--out", str(tmp_path)]
+    command = ["features", "apply", str(file), *log, "--uniform", "--out", str(tmp_path)]
     assert "3,000 rows" in CliRunner().invoke(main, command).stdout
     [batch] = open_log(tmp_path)
     context, arm = encoders(parse_settings({"features": {"file": str(file)}}))
@@ -100,3 +100,57 @@ def test_a_newer_damaged_or_pickled_file_is_refused(fitted, tmp_path, change, ca
         np.savez(tmp_path / "other.npz", **dict(arrays) | change)
     with pytest.raises(InputError, match=cause):
         load_conjoint(tmp_path / "other.npz")
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_frames_are_fitted_and_transformed_by_column_name(library, tmp_path):
+    from banditstream.features.conjoint_fit import fit_conjoint
+
+    rng, make = np.random.default_rng(0), needs.module(library, "test").DataFrame
+    users, articles = rng.random((300, 3)), rng.random((6, 2))
+    shown, clicks = rng.integers(6, size=300), rng.integers(2, size=300)
+    events = make(dict(zip("abc", users.T, strict=True), shown=shown, click=clicks))
+    if library == "pandas":
+        events.index = rng.permutation(300)
+    items = make(dict(zip("xy", articles.T, strict=True)))
+    fit_conjoint(events[list("abc")], items, events["shown"], events["click"], clusters=2).save(
+        tmp_path / "f"
+    )
+    named, plain = load_conjoint(tmp_path / "f"), fit_conjoint(users, articles, shown, clicks, clusters=2)
+    assert named.digest == plain.digest
+    assert (
+        named.users.transform(events[["c", "click", "a", "b"]]).tolist()
+        == plain.users.transform(users).tolist()
+    )
+    with pytest.raises(InputError, match="no column 'b'"):
+        named.users.transform(events[["a", "c", "click"]])
+
+
+def test_apply_takes_a_tables_columns_by_name(fitted, tmp_path):
+    file, (table, *arms), users, _ = fitted
+    frame = needs.module("polars", "offline").read_csv(table)
+    frame.select(frame.columns[::-1]).write_csv(tmp_path / "log.csv")
+    command = [
+        "features",
+        "apply",
+        str(file),
+        str(tmp_path / "log.csv"),
+        *arms,
+        "--out",
+        str(tmp_path / "out"),
+    ]
+    assert CliRunner().invoke(main, command).exit_code == 0
+    [batch] = open_log(tmp_path / "out").without_propensities()
+    np.testing.assert_allclose(batch.contexts, load_conjoint(file).users.transform(users))
+
+
+@pytest.mark.parametrize(
+    ("cell", "arm_cell", "cause"),
+    [("Oslo", 1, "log.csv 'city' holds text"), (1, "red", "the arms' features 'colour' holds text")],
+)
+def test_fit_names_a_text_column(tmp_path, monkeypatch, cell, arm_cell, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log.csv").write_text(f"arm,reward,age,city\na,1,3,{cell}\n")
+    (tmp_path / "arms.csv").write_text(f"arm,colour\na,{arm_cell}\n")
+    command = ["features", "fit", "log.csv", "--arms-table", "arms.csv", "--out", "f"]
+    assert cause in CliRunner().invoke(main, command).stderr

@@ -31,7 +31,7 @@ def test_a_proposal_fits_each_kind_of_field():
         "member": "boolean",
         "tags": ["x", "y"],
     }
-    assert "nested" not in table and table["spent"]["log"] and "missing" not in table["age"]
+    assert list(table["nested"]) == ["a"] and table["spent"]["log"] and "missing" not in table["age"]
     numbers, _ = Named({name: table[name] for name in ("seen", "spent")}).encode(samples)
     assert np.allclose(numbers[:, 1:].mean(axis=0), 0, atol=0.02)
     assert np.allclose(numbers[:, 1:].std(axis=0), 1, atol=0.02)

@@ -72,6 +72,6 @@ def test_without_settings_the_context_length_comes_from_the_recording(replay, tm
     result = CliRunner().invoke(main, ["replay", "recording", "--check", "expected"])
     assert result.exit_code == 0 and "the recording's: 2" in result.stderr
 
-    write(tmp_path / "recording", impressions=[{"id": "e1", "context": {"age": 30}}])
+    write(tmp_path / "recording", impressions=[{"id": "e1", "context": {}}])
     result = CliRunner().invoke(main, ["replay", "recording", "--out", "new"])
     assert result.exit_code == 1 and "[features.context]" in result.stderr

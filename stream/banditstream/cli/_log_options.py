@@ -53,17 +53,18 @@ _PARAMETERS = [
     ),
     click.option(
         "--arms-table",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        type=click.Path(exists=True, path_type=Path),
         help="Table: a second one, with the arm column and the arms' features.",
     ),
     config_option,
 ]
 
 
-def log_options(command: Callable[..., None]) -> Callable[..., None]:
+def log_options(command: Callable[..., None], **fixed: Any) -> Callable[..., None]:
     """Add LOG... and the options that describe it. `command` gets them as one argument, `log: Log`.
 
     The settings are in `log.options.settings`. What the reader skipped is printed when the command ends.
+    `fixed` are further `LogOptions`.
     """
 
     @functools.wraps(command)
@@ -71,7 +72,7 @@ def log_options(command: Callable[..., None]) -> Callable[..., None]:
         from banditstream.offline.logs import LogOptions, open_log
 
         names = ["uniform", "arms_table", *(f"{role}_column" for role in _COLUMNS), *_LISTS]
-        options = LogOptions(settings=start(config), **{name: others.pop(name) for name in names})
+        options = LogOptions(settings=start(config), **fixed, **{name: others.pop(name) for name in names})
         log: Log = open_log(paths, log_format, options)
         command(log=log, **others)
         for note in log.notes:

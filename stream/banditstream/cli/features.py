@@ -1,5 +1,6 @@
 """`banditstream features fit` and `apply`"""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from banditstream.cli._options import json_option, print_json
 if TYPE_CHECKING:
     from banditstream.offline.logs import Log
 
+_raw_log_options = partial(log_options, allow_missing_propensities=True, add_constant=False)
+
 
 @click.group()
 def command() -> None:
@@ -19,7 +22,7 @@ def command() -> None:
 
 
 @command.command(short_help="Fit the features to a log.")
-@log_options
+@_raw_log_options
 @click.option(
     "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The file to write."
 )
@@ -56,20 +59,21 @@ def fit(
         for name, side in (("users", features.users), ("articles", features.articles))
     }
     if as_json:
-        print_json({"file": str(out), "digest": features.digest, **sides})
+        print_json({"file": click.format_filename(out), "digest": features.digest, **sides})
         return
     for name, side in sides.items():
         click.echo(
             f"{name.title()}: kept {side['kept']:,} of {side['raw_dim']:,} features, to make {side['dim']}."
         )
     click.echo(
-        f"Wrote {out}. Name it as features.file in the settings, or use `banditstream features apply`."
+        f"Wrote {click.format_filename(out)}. "
+        "Name it as features.file in the settings, or use `banditstream features apply`."
     )
 
 
 @command.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@log_options
+@_raw_log_options
 @click.option(
     "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to write."
 )
@@ -82,4 +86,4 @@ def apply(file: Path, log: "Log", out: Path) -> None:
     from banditstream.offline.conjoint import apply_to_log
 
     rows = apply_to_log(load_conjoint(file), log, out)
-    click.echo(f"Wrote {rows:,} rows to {out}.")
+    click.echo(f"Wrote {rows:,} rows to {click.format_filename(out)}.")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _SHOWN_DIFFERENCES, _SHOWN_LETTERS = 10, 3
+_CONTEXT_COLUMNS = 256  # of a schema that is fitted to the recording
 
 
 @click.command()
@@ -92,7 +93,7 @@ def command(
     if seed is not None:
         settings = replace(settings, model=replace(settings.model, seed=seed))
     if not (settings.model.context_dim or settings.features.context or settings.features.file):
-        settings = replace(settings, model=replace(settings.model, context_dim=_context_dim(folder)))
+        settings = _fitted(settings, folder)
     wanted = expected_files(expected) if expected else {}
     with ExitStack() as stack:
         results = out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -109,12 +110,29 @@ def command(
         click.echo(f"The results match {expected}")
 
 
-def _context_dim(folder: Path) -> int | None:
-    from banditstream.recording.folder import usual_context_length
+def _fitted(settings: "Settings", folder: Path) -> "Settings":
+    """With the recording's length of context, or with a schema for its objects."""
+    from msgspec.structs import replace
 
-    if length := usual_context_length(folder):
-        click.echo(f"Note: model.context_dim is not set, so it is the recording's: {length}", err=True)
-    return length or None
+    from banditstream.features.encoders import Named
+    from banditstream.features.schema import to_toml
+    from banditstream.model.spec import MAX_SHARED
+    from banditstream.recording.folder import usual_features
+
+    context = usual_features(folder, "context", _CONTEXT_COLUMNS)
+    if isinstance(context, int):
+        click.echo(f"Note: model.context_dim is not set, so it is the recording's: {context}", err=True)
+        return replace(settings, model=replace(settings.model, context_dim=context))
+    if not context:
+        return settings
+    tables = {"context": context}
+    if settings.model.arm_dim is None and not settings.features.arm:
+        arm = usual_features(folder, "arm", min(_CONTEXT_COLUMNS, MAX_SHARED // Named(context).dim))
+        if arm and isinstance(arm, dict):
+            tables["arm"] = arm
+    text = "\n".join(to_toml(table, f"features.{side}") for side, table in tables.items())
+    click.echo(f"Note: the settings have no feature schema, so this one was fitted:\n\n{text}", err=True)
+    return replace(settings, features=replace(settings.features, **tables))
 
 
 def _open(stack: ExitStack, folder: Path, settings: "Settings", decisions: bool) -> "Recording":

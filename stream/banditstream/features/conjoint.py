@@ -5,13 +5,15 @@ This module applies, saves and loads them, and needs only NumPy. `conjoint_fit` 
 
 import hashlib
 import io
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from banditstream import frames
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
 from banditstream.files import open_arrays, write_atomically
@@ -35,6 +37,7 @@ class Side:
     projection: Floats  # (kept + 1, p); the last row belongs to the constant
     centres: Floats  # (clusters, p)
     width: float  # a membership is proportional to exp(−distance² / width)
+    names: tuple[str, ...] = ()  # of the raw features, if they came from a table or a data frame
 
     def __post_init__(self) -> None:
         if not (
@@ -45,6 +48,7 @@ class Side:
             and np.isfinite(self.projection).all()
             and np.isfinite(self.centres).all()
             and self.width > 0
+            and len(self.names) in (0, len(self.kept))
         ):
             raise InputError("its arrays do not fit together")
 
@@ -57,10 +61,19 @@ class Side:
         return len(self.centres) + 1
 
     def transform(self, raw: ArrayLike) -> Floats:
-        """(n, raw_dim) to (n, dim): the constant 1, then memberships that sum to 1, as in Yahoo's R6A."""
+        """(n, raw_dim) to (n, dim): the constant 1, then memberships that sum to 1, as in Yahoo's R6A.
+
+        A data frame's columns are taken by name, if these features have `names`.
+        """
+        if frames.is_frame(raw):
+            raw = frames.numbers(raw, self.names or frames.names(raw))
         rows = np.asarray(raw, np.float64)
         if rows.ndim != 2 or rows.shape[1] != self.raw_dim:
             raise InputError(f"expected rows of {self.raw_dim} raw features, not the shape {rows.shape}")
+        for row, column in np.argwhere(~np.isfinite(rows))[:1].tolist():
+            raise InputError(
+                f"row {row}: {self.names[column] if self.names else column!r} is missing or not finite"
+            )
         # ‖ψ‖² is the same for every centre, so the projection itself is never formed.
         pull = self.projection @ self.centres.T
         logits = 2 * (unit_rows(rows[:, self.kept]) @ pull[:-1] + pull[-1]) - (self.centres**2).sum(axis=1)
@@ -75,13 +88,20 @@ class Conjoint:
 
     @property
     def digest(self) -> str:
-        """Changes whenever the features do."""
+        """Changes whenever the features do, their names aside."""
         return hashlib.sha256(b"".join(part.tobytes() for part in self._arrays().values())).hexdigest()[:16]
+
+    def named(self, users: Sequence[str], articles: Sequence[str]) -> "Conjoint":
+        """With these names for the raw features."""
+        return Conjoint(
+            replace(self.users, names=tuple(users)), replace(self.articles, names=tuple(articles))
+        )
 
     def save(self, path: Path | str) -> None:
         """Write a NumPy .npz archive, with no pickle, atomically."""
         archive = io.BytesIO()
-        np.savez(archive, conjoint_version=_VERSION, **self._arrays())
+        names: dict[str, Any] = {f"{side.name}_names": np.array(getattr(self, side.name).names, str) for side in fields(self)}
+        np.savez(archive, conjoint_version=_VERSION, **self._arrays() | names)
         write_atomically(Path(path), archive.getvalue())
 
     def _arrays(self) -> dict[str, Any]:
@@ -89,6 +109,7 @@ class Conjoint:
             f"{side.name}_{field.name}": np.asarray(getattr(getattr(self, side.name), field.name))
             for side in fields(self)
             for field in fields(Side)
+            if field.name != "names"
         }
 
 
@@ -103,6 +124,7 @@ def load_conjoint(path: Path | str) -> Conjoint:
                 arrays[f"{side}_projection"],
                 arrays[f"{side}_centres"],
                 float(arrays[f"{side}_width"]),
+                tuple(map(str, arrays.get(f"{side}_names", ()))),
             )
             for side in ("users", "articles")
         )

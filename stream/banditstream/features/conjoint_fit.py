@@ -6,6 +6,7 @@ from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 
+from banditstream import frames
 from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
 from banditstream.features.conjoint import Conjoint, Side, unit_rows
@@ -28,7 +29,12 @@ def fit_conjoint(
 
     Event `i` showed `articles[shown[i]]` and earned `clicks[i]`, from 0 to 1. A raw feature is kept if
     it is non-zero in at least `min_support` of its rows. Raises `InputError`.
+
+    Either side may be a pandas or Polars frame. Rows go by position, and the columns' names are kept.
     """
+    user_names, article_names = (frames.names(x) if frames.is_frame(x) else [] for x in (users, articles))
+    users = frames.numbers(users, user_names) if user_names else users
+    articles = frames.numbers(articles, article_names) if article_names else articles
     user_rows = sparse.csr_array(users, dtype=np.float64)
     article_rows, arms, rewards = np.asarray(articles, float), np.asarray(shown), np.asarray(clicks, float)
     if user_rows.ndim != 2 or article_rows.ndim != 2:
@@ -47,10 +53,11 @@ def fit_conjoint(
     weights = fit_bilinear(user_rows, article_rows, arms.astype(np.int64), rewards)
 
     sample = user_rows[np.random.default_rng(seed).permutation(len(arms))[:_CLUSTERED_USERS]].toarray()
-    return Conjoint(
+    fitted = Conjoint(
         users=_cluster("users", user_kept, sample, weights, clusters, seed),
         articles=_cluster("articles", article_kept, article_rows, weights.T, clusters, seed),
     )
+    return fitted.named(user_names, article_names)
 
 
 def _supported(side: str, support: Floats, least: float) -> Mask:

@@ -3,8 +3,8 @@
 import hashlib
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,16 +13,20 @@ import numpy as np
 import structlog
 from numba import njit
 
+from banditstream import frames
 from banditstream.arrays import Bytes, Floats, Hashes
 from banditstream.errors import InputError, SettingsError
-from banditstream.features.schema import Field, kind_of, parse_schema
+from banditstream.features.drops import UNLISTED, Drops
+from banditstream.features.picker import Picker
+from banditstream.features.schema import Category, Field, entries, parse_schema
+from banditstream.features.survey import MAX_COLUMNS
+from banditstream.features.values import dotted, kind_of
 from banditstream.model import ModelSpec
 from banditstream.model.statistics import unusable
 from banditstream.settings import Settings
 
 Value = list[float] | dict[str, Any] | None
 
-_MAX_DIM = 1024
 _PACK = msgspec.msgpack.Encoder().encode
 _FLOAT_MARK = 0xCB
 _FIELD_OF = {"context": "context", "arm": "features"}
@@ -32,6 +36,7 @@ class Encoder(Protocol):
     dim: int
     plain: bool  # the JSON value is itself the vector
     fingerprint: str  # changes when the meaning of the vector does
+    dropped: Counter[str]  # running totals of what a schema left out, by the kinds in `drops`
 
     def encode(self, values: Sequence[Value]) -> tuple[Floats, dict[int, str]]:
         """(n, dim), and for each bad row, left as zeros, a cause that starts with the field's name."""
@@ -41,6 +46,9 @@ class Ignored:
     """For arms in a disjoint model: whatever features they carry play no part."""
 
     dim, plain, fingerprint = 0, False, "none"
+
+    def __init__(self) -> None:
+        self.dropped: Counter[str] = Counter()
 
     def encode(self, values: Sequence[Value]) -> tuple[Floats, dict[int, str]]:
         return np.zeros((len(values), 0)), {}
@@ -54,6 +62,7 @@ class Vectors:
     def __init__(self, dim: int, side: str = "context", origin: str | None = None) -> None:
         self.dim, self.fingerprint = dim, f"vector:{dim}"
         self._side, self._origin = side, origin or f"model.{side}_dim is"
+        self.dropped: Counter[str] = Counter()
         self._row_head = np.frombuffer(_list_head(dim), np.uint8)
 
     def encode(self, values: Sequence[Value]) -> tuple[Floats, dict[int, str]]:
@@ -91,20 +100,30 @@ class Vectors:
 
 
 class Named:
-    """Objects under a schema. Column 0 is the constant, and the fields follow in order of name."""
+    """Objects under a schema. Column 0 is the constant, and the fields follow in order of name.
+
+    `encode` also takes a pandas or Polars frame. It counts what it drops, so give each thread its own.
+    """
 
     plain = False
 
     def __init__(self, table: Mapping[str, Any], side: str = "context") -> None:
         self.fields: dict[str, Field] = parse_schema(table, f"features.{side}")
         self.dim = 1 + sum(field.width for field in self.fields.values())
-        if self.dim > _MAX_DIM:
-            raise SettingsError(f"[features.{side}] makes {self.dim} columns, and the limit is {_MAX_DIM}")
-        self.fingerprint = "named:" + hashlib.sha256(msgspec.json.encode(self.fields)).hexdigest()[:16]
+        if self.dim > MAX_COLUMNS:
+            raise SettingsError(f"[features.{side}] makes {self.dim} columns, and the limit is {MAX_COLUMNS}")
+        self.paths = {dotted(path): path for path, _ in entries(table)}
+        nested = sorted(path for path in self.paths.values() if len(path) > 1)
+        described = msgspec.json.encode([self.fields, nested] if nested else self.fields)
+        self.fingerprint = "named:" + hashlib.sha256(described).hexdigest()[:16]
+        self.drops = Drops(f"features.{side}")
+        self.dropped = self.drops.totals
+        self.picker = Picker(self.paths, self.drops, patience=10 if side == "arm" else 100)
         self._side = side
         self.names = ["", *(name for name, field in self.fields.items() for _ in range(field.width))]
 
     def encode(self, values: Sequence[Value]) -> tuple[Floats, dict[int, str]]:
+        values = frames.records(values) if frames.is_frame(values) else values
         objects: Sequence[Any] = values
         causes = {}
         if set(map(type, values)) != {dict}:
@@ -116,12 +135,22 @@ class Named:
             objects = [value if isinstance(value, dict) else {} for value in values]
         matrix, start = np.zeros((len(values), self.dim)), 1
         matrix[:, 0] = 1
+        columns = self.picker.columns(objects)
         for name, field in self.fields.items():
-            column = list(map(dict.get, objects, repeat(name)))
-            for row, cause in field.fill(column, matrix[:, start : start + field.width]).items():
+            out = matrix[:, start : start + field.width]
+            for row, cause in self._fill(name, field, columns[name], out).items():
                 causes.setdefault(row, f".{name} {cause}")
             start += field.width
         return _checked(matrix, causes, _FIELD_OF[self._side], self.names)
+
+    def _fill(self, name: str, field: Field, column: list[Any], out: Floats) -> dict[int, str]:
+        if not isinstance(field, Category):
+            return field.fill(column, out)
+        unlisted: Counter[str] = Counter()
+        causes = field.fill(column, out, unlisted)
+        if unlisted:
+            self.drops.add(UNLISTED, name, unlisted.total(), unlisted)
+        return causes
 
 
 class Projected:
@@ -131,6 +160,7 @@ class Projected:
 
     def __init__(self, raw: Vectors, transform: Callable[[Floats], Floats], dim: int, digest: str) -> None:
         self.raw, self._transform, self.dim, self.fingerprint = raw, transform, dim, f"conjoint:{digest}"
+        self.dropped: Counter[str] = Counter()
 
     def encode(self, values: Sequence[Value]) -> tuple[Floats, dict[int, str]]:
         raw, causes = self.raw.encode(values)

@@ -1,7 +1,8 @@
 """The schema of named features: what each kind of field accepts, and the columns that it becomes."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,21 +10,14 @@ import numpy as np
 import orjson
 from msgspec import Meta, Struct
 
+from banditstream import frames
 from banditstream.arrays import Floats
 from banditstream.errors import SettingsError
+from banditstream.features.survey import BUCKETS, Survey
+from banditstream.features.values import FieldPath, dotted, is_blank, kind_of, label
 
 _Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
 _NONE = type(None)
-_KINDS = {
-    str: "text",
-    list: "a list",
-    dict: "an object",
-    float: "a number",
-    int: "a number",
-    bool: "a boolean",
-}
-_MAX_LISTED = 20
-_SENTINEL = 1e30  # larger numbers stand for something else, as the largest float does for "none"
 _BOOLEANS = {True: 1.0, False: -1.0, None: 0.0}  # 1 and 0 are the same keys
 
 
@@ -44,7 +38,7 @@ class Number(_Field, frozen=True, tag="number"):
     def fill(self, values: list[Any], out: Floats) -> dict[int, str]:
         causes = {}
         if not set(map(type, values)) <= {float, int, _NONE}:
-            values = [None if _is_blank(value) else value for value in values]
+            values = [None if is_blank(value) else value for value in values]
             causes = _wrong_types(values, {float, int, _NONE}, "a number")
             values = [0.0 if row in causes else value for row, value in enumerate(values)]
         try:
@@ -68,7 +62,7 @@ class Boolean(_Field, frozen=True, tag="boolean"):
 
     def fill(self, values: list[Any], out: Floats) -> dict[int, str]:
         if not set(map(type, values)).isdisjoint((list, dict, str)):
-            values = ["?" if isinstance(v, list | dict) else None if _is_blank(v) else v for v in values]
+            values = ["?" if isinstance(v, list | dict) else None if is_blank(v) else v for v in values]
         out[:, 0] = np.array(list(map(_BOOLEANS.get, values)), np.float64)
         return dict.fromkeys(np.flatnonzero(np.isnan(out[:, 0])).tolist(), "must be true or false")
 
@@ -80,7 +74,8 @@ class _Labels(_Field, frozen=True):
         """The column of each label, or -1."""
         raise NotImplementedError
 
-    def fill(self, values: list[Any], out: Floats) -> dict[int, str]:
+    def fill(self, values: list[Any], out: Floats, unlisted: Counter[str] | None = None) -> dict[int, str]:
+        """Labels that have no column are counted in `unlisted`."""
         rows, causes = np.arange(len(values)), {}
         if not set(map(type, values)) <= {str, int, _NONE}:
             pairs = [
@@ -95,6 +90,9 @@ class _Labels(_Field, frozen=True):
         column_of = dict(zip(distinct, self._columns(list(map(str, distinct))), strict=True)) | {None: -1}
         columns = np.fromiter(map(column_of.__getitem__, values), np.int64, len(values))
         known = columns >= 0
+        if unlisted is not None and not known.all():
+            strays = {each for each in distinct if column_of[each] < 0 and not is_blank(each)}
+            unlisted.update(map(str, filter(strays.__contains__, values)) if strays else ())
         out[rows[known], columns[known]] = 1
         return causes
 
@@ -115,7 +113,7 @@ class Category(_Labels, frozen=True, tag="category"):
 
 
 class Hashed(_Labels, frozen=True, tag="hashed"):
-    buckets: Annotated[int, Meta(ge=2, le=1023)] = 16
+    buckets: Annotated[int, Meta(ge=2, le=1023)] = BUCKETS
 
     @property
     def width(self) -> int:
@@ -129,17 +127,26 @@ class Hashed(_Labels, frozen=True, tag="hashed"):
 Field = Number | Boolean | Category | Hashed
 
 
-def label(value: object) -> str:
-    """A category as text: 7, 7.0 and "7" are one label."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def is_group(entry: object) -> bool:
+    """Whether an entry of a settings table holds nested fields, and is not one itself."""
+    return isinstance(entry, Mapping) and bool(entry) and not isinstance(entry.get("type"), str)
+
+
+def entries(table: Mapping[str, Any], parent: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+    """Each field's entry in a settings table, with its path."""
+    for key, entry in table.items():
+        yield from entries(entry, (*parent, key)) if is_group(entry) else [((*parent, key), entry)]
 
 
 def parse_schema(table: Mapping[str, Any], section: str) -> dict[str, Field]:
-    """The fields of a settings table such as `features.context`, sorted by name. Raises `SettingsError`."""
+    """The fields of a settings table such as `features.context`, sorted by their dotted names.
+
+    Raises `SettingsError`.
+    """
     fields = {}
-    for name, entry in sorted(table.items()):
+    for path, entry in entries(table):
+        if (name := dotted(path)) in fields:
+            raise SettingsError(f"setting {section}.{name} is given twice, with quotes and without")
         if isinstance(entry, str):
             entry = {"type": entry}
         elif isinstance(entry, list):
@@ -151,55 +158,21 @@ def parse_schema(table: Mapping[str, Any], section: str) -> dict[str, Field]:
                 f'setting {section}.{name}: {str(error).replace("`$.", "`")}. Write "number", "boolean", '
                 '"hashed", a list of categories, or a table such as {type = "hashed", buckets = 32}'
             ) from None
-    return fields
+    return dict(sorted(fields.items()))
 
 
-def propose(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A settings table that fits these objects. Fields that no kind suits are left out."""
-    names = sorted({name for sample in samples for name in sample})
-    entries = {name: _propose_field([sample.get(name) for sample in samples]) for name in names}
-    return {name: entry for name, entry in entries.items() if entry}
+def propose(samples: Iterable[Mapping[str, Any]] | Any) -> dict[str, Any]:
+    """A settings table that fits these objects, or a data frame's rows. Fields that no kind suits are
+    left out."""
+    survey = Survey()
+    survey.add(frames.records(samples) if frames.is_frame(samples) else samples)
+    return survey.schema()
 
 
 def to_toml(table: Mapping[str, Any], section: str) -> str:
     """A table from `propose` as the text of `[section]`."""
-    return "".join([f"[{section}]\n", *(f"{_toml_key(k)} = {_toml(v)}\n" for k, v in table.items())])
-
-
-def _propose_field(values: list[Any]) -> Any:
-    present = [value for value in values if value is not None and not _is_blank(value)]
-    numbers = [value for value in present if type(value) in (int, float)]
-    # Among many different numbers, a few other values are faults, and must not make labels of them all.
-    if len(numbers) == len(present) or (
-        len(numbers) > 0.9 * len(present) and len(set(numbers)) > _MAX_LISTED
-    ):
-        sane = [number for number in numbers if abs(number) < _SENTINEL]
-        return sane and _propose_number(np.array(sane, np.float64), len(present) < len(values))
-    if all(type(value) is bool for value in present):
-        return "boolean"
-    items = [item for value in present if type(value) is list for item in value if item is not None]
-    singles = [value for value in present if type(value) is not list]
-    if any(isinstance(item, list | dict) for item in items + singles):
-        return None
-    if any(type(item) is float and not item.is_integer() for item in items):
-        return None  # a vector, such as an embedding
-    distinct = set(map(label, items + singles))
-    return "hashed" if len(distinct) > _MAX_LISTED else sorted(distinct)
-
-
-def _propose_number(numbers: Floats, sometimes_missing: bool) -> dict[str, Any]:
-    entry: dict[str, Any] = {"type": "number"}
-    if numbers.min() >= 0 and numbers.max() > 20 * max(1, np.median(numbers)):
-        entry["log"] = True
-        numbers = np.log1p(numbers)
-    varies = numbers.std() > 1e-14 * np.abs(numbers).max()  # by more than rounding
-    scale = float(f"{numbers.std():.3g}") if varies else 1.0
-    center = round(float(numbers.mean() if varies else numbers[0]), 2 - int(np.floor(np.log10(scale))))
-    return entry | {"center": center, "scale": scale} | ({} if sometimes_missing else {"missing": "center"})
-
-
-def _is_blank(value: object) -> bool:
-    return isinstance(value, str) and not value.strip()
+    lines = (f"{'.'.join(map(_toml_key, path))} = {_toml(entry)}\n" for path, entry in entries(table))
+    return "".join([f"[{section}]\n", *lines])
 
 
 def _toml_key(name: str) -> str:
@@ -220,8 +193,3 @@ def _wrong_types(values: list[Any], allowed: set[type], wanted: str) -> dict[int
         for row, value in enumerate(values)
         if type(value) not in allowed
     }
-
-
-def kind_of(value: object) -> str:
-    """A JSON value's type, in words."""
-    return _KINDS.get(type(value), "null")

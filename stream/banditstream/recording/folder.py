@@ -2,18 +2,18 @@
 
 import gzip
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedIOBase
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from banditstream.errors import InputError
+from banditstream.features.survey import usual_form
 from banditstream.files import open_bytes, plain_or_gzip
+from banditstream.formats.events import Arm, Impression, decode
 from banditstream.recording import dating
 from banditstream.recording.lines import UNREADABLE, Lines, read_lines
 from banditstream.recording.timeline import Timeline
@@ -32,10 +32,6 @@ class Manifest(msgspec.Struct):
     since: int | None = None
     until: int | None = None
     lines: dict[str, int] = {}
-
-
-class _Listed(msgspec.Struct):
-    context: list[float]
 
 
 class Recording(NamedTuple):
@@ -87,15 +83,19 @@ def open_recording(
         )
 
 
-def usual_context_length(folder: Path) -> int | None:
-    """The commonest length among the first impressions whose contexts are lists."""
-    path = file_of(folder, "impressions")
-    lengths: Counter[int] = Counter()
-    for lines in islice(read_lines(path), 1) if path else ():
-        for value in lines.values()[:100]:
+def usual_features(folder: Path, side: str, max_columns: int) -> int | dict[str, Any] | None:
+    """The `usual_form` of a recording's contexts, or of its arms' features. Faulty lines play no part."""
+    path = file_of(folder, "arms" if side == "arm" else "impressions")
+
+    def values(lines: Lines) -> Iterator[Any]:
+        for value in lines.values():
             with suppress(*UNREADABLE):
-                lengths[len(msgspec.json.decode(value, type=_Listed).context)] += 1
-    return max(lengths, key=lengths.__getitem__, default=None)
+                if side == "context":
+                    yield decode(Impression, value).context
+                elif not (arm := decode(Arm, value)).retired:
+                    yield arm.features
+
+    return usual_form((list(values(lines)) for lines in (read_lines(path) if path else ())), max_columns)
 
 
 def file_of(folder: Path, role: str) -> Path | None:

@@ -3,9 +3,11 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from banditstream.errors import InputError
-from banditstream.formats.decisions import sorted_pool_number
+from banditstream.formats.decisions import arm_term, pool_number, sorted_pool_number
 from banditstream.offline.logs import LogOptions, open_log
 from banditstream.settings import parse_settings
 from tests.engine.rig import Rig
@@ -122,7 +124,7 @@ def test_objects_go_through_the_stated_schema_or_a_proposed_one(tmp_path):
         (outcome(context=[1]), "context has 1 numbers"),
         (outcome(ts="noon"), "the time noon"),
         (outcome(v=2), "this outcome has format version 2"),
-        ({"arms": ["a"]}, "Object missing required field `rewards`"),
+        ({"arms": ["a"]}, "it has no `rewards`"),
         ("text", "Expected `object`"),
     ],
 )
@@ -200,3 +202,75 @@ def test_each_feature_column_is_named_for_its_field_or_its_place(tmp_path):
     write(tmp_path / "arms.jsonl", [{"id": "a", "features": {"new": True}}])
     log, _ = read(tmp_path, [outcome()])
     assert (log.context_names, log.arm_names) == (["context[0]", "context[1]"], ["", "new"])
+
+
+def test_nested_fields_are_used_wherever_in_the_file_they_first_occur(tmp_path, monkeypatch):
+    monkeypatch.setattr("banditstream.offline.logs.files._BLOCK_BYTES", 1000)
+    contexts = (
+        [None] * 30 + [{"city": "Oslo"}] * 30 + [{"city": "Lima", "visitor": {"phone": True}, "v": [0.5]}]
+    )
+    log = open_log(write(tmp_path / "log", [outcome(context=context) for context in contexts]))
+    assert log.schema == {"city": ["Lima", "Oslo"], "visitor": {"phone": "boolean"}}
+    assert list(log)[-1].contexts[-1].tolist() == [1, 1, 0, 1]
+    assert log.notes == ["values left out, as the proposed schema does not name their field ('v'): 1"]
+
+
+def test_what_a_stated_schema_drops_is_named_for_contexts_and_arms(tmp_path):
+    write(tmp_path / "arms.jsonl", [{"id": "a", "features": {"Price": 3}}])
+    stated = parse_settings({"features": {"context": {"device": ["phone"]}, "arm": {"price": "number"}}})
+    log, _ = read(tmp_path, [outcome(context={"device": "Phone"})] * 2, settings=stated)
+    assert log.notes == [
+        "values left out, as [features.arm] does not name their field ('Price'): 1",
+        "fields of [features.arm] that never occur ('price'): 1",
+        "labels left out, as [features.context] does not list them (device = 'Phone'): 2",
+    ]
+
+
+def test_a_blank_user_is_no_user_and_line_numbers_seed_nothing(tmp_path):
+    records = [
+        outcome(id=1),
+        outcome(id=2),
+        outcome(id=None),
+        outcome(id=""),
+        outcome(user=0),
+        outcome(user=0),
+    ]
+    users = read(tmp_path, records)[1].users.tolist()
+    assert len(set(users)) == 5
+    (tmp_path / "other").write_text("\n\n".join(json.dumps({"user": ""} | each) for each in records))
+    assert next(iter(open_log(tmp_path / "other"))).users.tolist() == users
+
+
+def test_the_control_bucket_is_read_and_an_overflow_is_left_out(tmp_path):
+    log, batch = read(tmp_path, [outcome(excluded="overflow"), outcome(bucket="control")])
+    assert (batch.lines.tolist(), log.notes) == (
+        [2],
+        ["outcomes left out as the join had no room for them: 1"],
+    )
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.lists(st.tuples(st.sampled_from("bcde"), st.booleans()), max_size=12), st.randoms())
+def test_any_history_gives_each_outcome_its_pool_by_number_or_by_time(tmp_path_factory, changes, random):
+    folder, live, arms, cases = tmp_path_factory.mktemp("log"), set(), [], []
+    for step, (arm, retired) in enumerate([("a", False), *changes]):
+        arms.append({"id": arm, "ts": T0 + step, "retired": retired})
+        live = live - {arm} if retired else live | {arm}
+        for number in (pool_number(sum(map(arm_term, live))), sorted_pool_number(live), None):
+            record = outcome(pool=number, pool_size=len(live), ts=T0 + step * (number is None))
+            cases.append((record, "".join(sorted(live))))
+    random.shuffle(cases)
+    write(folder / "arms.jsonl", arms)
+    assert pools(read(folder, [record for record, _ in cases])[1]) == [pool for _, pool in cases]
+
+
+def test_rebuilding_pools_hashes_each_arm_once_however_often_the_pool_changes(tmp_path, monkeypatch):
+    hashed = []
+    monkeypatch.setattr("banditstream.offline.logs.catalogue.sorted_pool_number", None)
+    monkeypatch.setattr(
+        "banditstream.offline.logs.catalogue.arm_term", lambda arm: hashed.append(arm) or arm_term(arm)
+    )
+    arms = [{"id": n % 500, "ts": T0 + n, "retired": n // 500 == 1} for n in range(1500)]
+    write(tmp_path / "arms.jsonl", arms)
+    _, batch = read(tmp_path, [outcome(0, pool=pool_number(sum(arm_term(str(n)) for n in range(300))))])
+    assert (batch.pool_sizes.tolist(), len(hashed)) == ([300], 500)

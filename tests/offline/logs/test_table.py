@@ -121,10 +121,10 @@ def test_a_bad_row_is_reported_with_file_line_and_cause(tmp_path, row, cause):
 
 
 def test_a_long_table_streams_and_finds_late_arms(tmp_path):
-    (tmp_path / "log.csv").write_text("arm,reward\n" + "a,1\n" * 70_000 + "b,0\n")
+    (tmp_path / "log.csv").write_text("arm,reward\n" + "a,1\n" * 40_000 + "b,0\n" * 40_000)
     batches = list(open_log(tmp_path / "log.csv", options=LogOptions(uniform=True)))
     assert len(batches) > 1
-    assert np.array_equal(np.concatenate([batch.lines for batch in batches]), np.arange(2, 70_003))
+    assert np.array_equal(np.concatenate([batch.lines for batch in batches]), np.arange(2, 80_002))
     assert batches[0].propensities[0] == 0.5
 
 

@@ -1,16 +1,21 @@
 """A recording's arms.jsonl: which arms were in the pool when, and with which features."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from banditstream.arrays import Floats
 from banditstream.errors import InputError
-from banditstream.features.encoders import Encoder, Ignored, Vectors
+from banditstream.features.encoders import Encoder, Ignored
 from banditstream.features.listing import Listing, listing_of
 from banditstream.formats.events import Arm, decode
-from banditstream.offline.logs.encoding import Schema, column_names, fitting_encoder
+from banditstream.offline.logs.encoding import (
+    Schema,
+    column_names,
+    drop_notes,
+    fitting_encoder,
+    start_counting,
+)
 from banditstream.offline.logs.times import ordering_ms
 from banditstream.recording.dating import date_arms
 from banditstream.recording.lines import UNUSABLE, read_lines
@@ -41,6 +46,7 @@ class ArmHistory:
         records = [record for path in paths for record in self._read(path)]
         if encoder is None:
             encoder, self.schema = _usual_encoder([record.arm for record in records])
+        start_counting(encoder)
         listed = []
         for record in sorted(records, key=lambda record: record.time_ms):
             try:
@@ -53,12 +59,11 @@ class ArmHistory:
         self.arm_dim = encoder.dim if has_arms else 0
         self.names = column_names(encoder) if has_arms else ()
         self.changes = _with_expiries(listed)
-
-    @property
-    def oddities(self) -> dict[str, int]:
-        if not self._skipped:
-            return {}
-        return {f"arm records skipped as unusable (such as {_first(self._skipped)})": len(self._skipped)}
+        self.oddities = drop_notes(encoder, self.schema is not None) if has_arms else {}
+        if self._skipped:
+            self.oddities[f"arm records skipped as unusable (such as {_first(self._skipped)})"] = len(
+                self._skipped
+            )
 
     def _read(self, path: Path) -> Iterator[_Record]:
         for lines in date_arms(read_lines(path)):
@@ -70,28 +75,14 @@ class ArmHistory:
                     self._skipped.append((path, line, str(error)))
 
 
-def pools_over_time(changes: list[Change]) -> Iterator[tuple[int, set[str]]]:
-    """The pool after each change. It is the same set each time, changed in place."""
-    live: set[str] = set()
-    for change in changes:
-        if change.features is not None:
-            live.add(change.arm)
-        else:
-            live.discard(change.arm)
-        yield change.time_ms, live
-
-
 def _usual_encoder(arms: Sequence[Arm]) -> tuple[Encoder, Schema | None]:
-    """For the commonest form of features, so that a faulty record does not set the rule for the others."""
+    """A few arms with vectors among many without do not make the others unusable."""
     values = [arm.features for arm in arms if not arm.retired]
-    forms = Counter(len(value) if isinstance(value, list) else "object" for value in values if value)
-    for form, count in forms.most_common(1):
-        if isinstance(form, str):
-            encoder, schema = fitting_encoder([value for value in values if isinstance(value, dict)], "arm")
-            return encoder or Ignored(), schema
-        if count >= len(values) - forms.total():
-            return Vectors(form, "arm", "most arms have"), None
-    return Ignored(), None
+    encoder, schema = fitting_encoder([values], "arm")
+    if encoder and encoder.plain:
+        fitting = sum(isinstance(value, list) and len(value) == encoder.dim for value in values)
+        encoder = encoder if fitting >= sum(not value for value in values) else None
+    return encoder or Ignored(), schema
 
 
 def _with_expiries(listed: Sequence[tuple[_Record, Listing | None]]) -> list[Change]:

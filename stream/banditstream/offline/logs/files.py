@@ -20,16 +20,17 @@ def whole_lines(path: Path) -> Iterator[memoryview]:
     buffer = bytearray(_BLOCK_BYTES + 1)
     view, kept = memoryview(buffer), 0
     with open_bytes(path) as file:
-        while size := file.readinto(view[kept:_BLOCK_BYTES]):
-            end = buffer.rfind(b"\n", 0, kept + size) + 1
-            kept += size - end
-            if kept > _MAX_LINE_MB << 20:
+        while True:
+            size = kept + file.readinto(view[kept:_BLOCK_BYTES])
+            end = buffer.rfind(b"\n", 0, size) + 1
+            if (kept := size - end) > _MAX_LINE_MB << 20:
                 raise InputError(f"{path} has a line of over {_MAX_LINE_MB} MB")
+            if size < _BLOCK_BYTES:  # the last block, whose last line may lack its newline
+                buffer[size] = ord("\n")
+                yield view[: size + bool(kept)]
+                return
             yield view[:end]
-            buffer[:kept] = buffer[end : end + kept]
-    if kept:
-        buffer[kept] = ord("\n")
-        yield view[: kept + 1]
+            buffer[:kept] = buffer[end:size]
 
 
 def json_lines(path: Path, kind: type[Record]) -> Iterator[tuple[list[int], list[Record]]]:

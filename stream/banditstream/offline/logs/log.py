@@ -1,23 +1,29 @@
 """What every log format has in common: options, arm numbers, checks and the summary."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from banditstream.arrays import Floats, Hashes
 from banditstream.errors import InputError
+from banditstream.features.encoders import Encoder
 from banditstream.formats.text import hash_ids, json_column
 from banditstream.model.statistics import unusable
 from banditstream.offline.logs.batch import Batch
+from banditstream.offline.logs.encoding import drop_notes, start_counting
+from banditstream.offline.logs.uniformity import Uniformity
 from banditstream.settings import Settings
 
-_CANDIDATES = 4_000_000  # over all the rows of one batch
+CANDIDATES = 4_000_000  # over all the rows of one batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +42,8 @@ class LogOptions:
     candidates_column: str | None = None
     feature_columns: Sequence[str] = ()  # by default, all the others
     ignored_columns: Sequence[str] = ()
-    arms_table: Path | None = None  # a second table: the arm column, and the arms' features
+    arms_table: Path | Any = None  # a second table or data frame: the arm column, and the arms' features
+    add_constant: bool = True  # to columns of numbers that a linear model cannot do without one
     header: Sequence[str] = ()  # for a file without one: the names of its first columns
 
 
@@ -51,6 +58,7 @@ class Log(ABC):
     """A log that streams as `Batch`es, in constant memory, each time it is iterated.
 
     Iterating raises `InputError` with the file, line and cause of the first row that is not usable.
+    Counts that contradict `uniform` raise it at the end of a pass.
     """
 
     context_dim: int
@@ -61,14 +69,18 @@ class Log(ABC):
     contexts_come_first = False  # the format has no place for a column recorded after the decision
     _context_names: Sequence[str] = ()  # empty for vectors, whose columns have only places
     _arm_names: Sequence[str] = ()
+    _encoder: Encoder | None = None  # of contexts, where they are not taken as they are
 
     def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
         self.paths = list(paths)
+        self._origins: Sequence[Path | str] = self.paths  # as the user named them
         self.options = options
         self._numbers: dict[str, int] = {}
         self._arm_ids: list[str] = []
         self._oddities: Counter[str] = Counter()
-        self._arm_oddities: Counter[str] = Counter()  # found once, on opening, and true of every pass
+        self._standing_oddities: Counter[str] = Counter()  # found once, on opening, and true of every pass
+        self._drops: dict[str, int] = {}  # what the schema dropped in a whole pass
+        self._read_whole = False
 
     @abstractmethod
     def _batches(self) -> Iterator[Batch]:
@@ -76,16 +88,30 @@ class Log(ABC):
 
     def __iter__(self) -> Iterator[Batch]:
         self._oddities.clear()
-        self._oddities.update(self._arm_oddities)
+        self._oddities.update(self._standing_oddities)
+        start_counting(self._encoder)
+        uniformity = Uniformity() if self.options.uniform and not self._read_whole else None
         rows = 0
         for batch in self._batches():
             if len(batch):
-                rows += len(batch)
+                if uniformity:
+                    uniformity.add(batch)
                 batch = self._checked(batch)
-                step = _CANDIDATES // int(batch.pools.sizes().max()) + 1
+                rows += len(batch)
+                step = CANDIDATES // int(batch.pools.sizes().max()) + 1
                 yield from (batch.take(slice(at, at + step)) for at in range(0, len(batch), step))
         if not rows:
             raise InputError("; ".join([f"{self.name} has no usable rows", *self.notes]))
+        if uniformity:
+            uniformity.check(self.name)
+        self._drops.update(drop_notes(self._encoder, self.schema is not None))
+        self._read_whole = True
+
+    def without_propensities(self) -> "Log":
+        """The same log, with the same notes, for work that needs none: a missing one is NaN."""
+        log = copy(self)
+        log.options = replace(self.options, allow_missing_propensities=True)
+        return log
 
     def between(self, start: int, stop: float = math.inf) -> Iterator[Batch]:
         """The rows from number `start` up to `stop`, counted from 0."""
@@ -99,8 +125,9 @@ class Log(ABC):
 
     @property
     def name(self) -> str:
-        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
-        return f"{self.paths[0]}{more}"
+        """For messages and reports. Bytes of a file's name that are not UTF-8 are spelled out."""
+        more = f" and {len(self._origins) - 1} more" if len(self._origins) > 1 else ""
+        return _printable(f"{self._origins[0]}{more}")
 
     @property
     def context_names(self) -> list[str]:
@@ -115,7 +142,8 @@ class Log(ABC):
     @property
     def notes(self) -> list[str]:
         """What the latest pass skipped or tolerated. Show these to the user."""
-        return [f"{what}: {count:,}" for what, count in self._oddities.items() if count]
+        counts = {**self._oddities, **self._drops}
+        return [_printable(f"{what}: {count:,}") for what, count in counts.items() if count]
 
     @cached_property
     def summary(self) -> Summary:
@@ -133,7 +161,7 @@ class Log(ABC):
 
     def _members(self, arms: Iterable[str]) -> list[int]:
         """A candidate set's numbers, in the order of their ids."""
-        return [self._number(arm) for arm in sorted(set(arms), key=_arm_order)]
+        return [self._number(arm) for arm in sorted(set(arms), key=arm_order)]
 
     def _checked(self, batch: Batch) -> Batch:
         if self.options.uniform:
@@ -162,6 +190,10 @@ def user_hashes(users: Sequence[object]) -> Hashes:
     return hash_ids(json_column(users), 0)
 
 
-def _arm_order(arm: str) -> tuple[int, int, str]:
+def _printable(text: str) -> str:
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
+def arm_order(arm: str) -> tuple[int, int, str]:
     """Sorts whole numbers by value, then the other ids as text."""
     return (0, len(arm), arm) if arm.isdecimal() else (1, 0, arm)

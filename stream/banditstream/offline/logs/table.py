@@ -1,8 +1,9 @@
-"""CSV and Parquet tables: one row for each arm shown."""
+"""CSV files, Parquet files and data frames: one row for each arm shown."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -10,11 +11,13 @@ import polars as pl
 from banditstream import tables
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
-from banditstream.features.encoders import stated_encoders
+from banditstream.features.encoders import Encoder, stated_encoders
 from banditstream.offline.logs.batch import Batch, Pools
+from banditstream.offline.logs.encoding import drop_notes, start_counting
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 from banditstream.offline.logs.table_features import TableFeatures, other_columns
-from banditstream.offline.logs.table_file import LINE, TableFile, listed
+from banditstream.offline.logs.table_file import LINE, TableFile, as_ids, open_tables
+from banditstream.offline.logs.table_lists import candidates, is_abridged
 from banditstream.offline.logs.table_times import TableTimes
 
 _USUAL_NAMES = {
@@ -32,49 +35,59 @@ _MAX_SLOT = 1000
 class TableLog(Log):
     """Without a candidates column, every arm in the table is a candidate on every row."""
 
-    def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
-        super().__init__(paths, options)
+    def __init__(self, sources: Sequence[Any], options: LogOptions) -> None:
+        """A source is a file, a folder of parts or a data frame."""
         given = {role: getattr(options, f"{role}_column") for role in _USUAL_NAMES}
-        expected = [given[role] or names[0] for role, names in _USUAL_NAMES.items()]
-        self._files = [TableFile(path, expected, options.header) for path in paths]
-        first = self._files[0]
+        usual = {role: (given[role],) if given[role] else names for role, names in _USUAL_NAMES.items()}
+        expected = [name for names in usual.values() for name in names]
+        self._files = [file for source in sources for file in open_tables(source, expected, options.header)]
+        super().__init__([file.path for file in self._files if file.is_file], options)
+        self._origins = [source if isinstance(source, Path) else "the data frame" for source in sources]
+        first, ignored = self._files[0], set(map(tables.key, options.ignored_columns))
         self._columns: dict[str, str] = {}
-        for role, names in _USUAL_NAMES.items():
-            if found := given[role] or next((n for n in names if first.layout.find(n) is not None), None):
-                self._columns[role] = found
-            elif role in ("arm", "reward"):
+        self._no_features = list(options.ignored_columns)
+        for role, names in usual.items():
+            found = given[role] or next((n for n in names if first.layout.find(n) is not None), None)
+            self._no_features += [found] if found else names
+            if not found and role in ("arm", "reward"):
                 raise InputError(
                     f"{first.path} has no column {role!r}; name it with --{role}-column. "
                     f"It has {', '.join(first.layout.columns[:30])}"
                 )
-        for name in options.ignored_columns:
-            first.layout.require(name)
-        time = self._columns.get("time", "")
-        dated = time and tables.key(time) not in map(tables.key, options.ignored_columns)
-        self._clocks = {file: TableTimes(file, time) for file in self._files if dated}
+            if found and not (role in ("time", "propensity") and tables.key(found) in ignored):
+                self._columns[role] = found
+        for name in (*options.ignored_columns, *options.feature_columns):
+            if all(file.layout.find(name) is None for file in self._files):
+                first.layout.require(name)
+        time = self._columns.get("time")
+        self._clocks = {file: TableTimes(file, time) for file in self._files if time}
         context_encoder, arm_encoder = stated_encoders(options.settings)
-        columns = options.feature_columns or self._default_features(first)
-        self._contexts = TableFeatures(first, columns, context_encoder, "context")
+        columns = options.feature_columns or self._default_features()
+        self._contexts = TableFeatures(self._files, columns, context_encoder, "context", options.add_constant)
         self.context_dim, self.feature_names = self._contexts.dim, self._contexts.names
         self.schema, self._context_names = self._contexts.schema, self._contexts.column_names
+        self._encoder = self._contexts.encoder
+        self._standing_oddities.update(self._contexts.oddities)
         self._features_of: dict[str, Floats] = {}
-        if options.arms_table and (arm_encoder is None or arm_encoder.dim):
-            file = TableFile(options.arms_table, [self._columns["arm"]])
-            features = TableFeatures(file, other_columns(file, [self._columns["arm"]]), arm_encoder, "arm")
-            self.arm_dim, self.arm_schema = features.dim, features.schema
-            self._arm_names = features.column_names
-            self._read_arm_features(file, features)
+        if options.arms_table is not None and (arm_encoder is None or arm_encoder.dim):
+            self._read_arm_features(open_tables(options.arms_table, [self._columns["arm"]]), arm_encoder)
 
-    def _default_features(self, file: TableFile) -> Sequence[str]:
-        return other_columns(file, [*self._columns.values(), *self.options.ignored_columns])
+    def _default_features(self) -> Sequence[str]:
+        return other_columns(self._files, self._no_features)
 
-    def _read_arm_features(self, file: TableFile, features: TableFeatures) -> None:
-        for frame in file.frames([self._columns["arm"], *features.columns]):
-            vectors = features.encode(file, frame, self._arm_oddities)
-            for row, arm in enumerate(self._arms(file, frame)):
-                if arm in self._features_of:
-                    raise file.refusal(frame, row, f"arm {arm!r} is listed twice")
-                self._features_of[arm] = vectors[row]
+    def _read_arm_features(self, files: list[TableFile], encoder: Encoder | None) -> None:
+        features = TableFeatures(files, other_columns(files, [self._columns["arm"]]), encoder, "arm")
+        self.arm_dim, self.arm_schema, self._arm_names = features.dim, features.schema, features.column_names
+        self._arms_table = files[0].path
+        start_counting(features.encoder)
+        for file in files:
+            for frame in features.frames(file, [self._columns["arm"]]):
+                vectors = features.encode(file, frame, self._standing_oddities)
+                for row, arm in enumerate(self._arms(file, frame)):
+                    if arm in self._features_of:
+                        raise file.refusal(frame, row, f"arm {arm!r} is listed twice")
+                    self._features_of[arm] = vectors[row]
+        self._standing_oddities.update(features.oddities | drop_notes(features.encoder, encoder is None))
 
     def _unshown_arms(self) -> set[str]:
         """Arms that are candidates even if no row shows them."""
@@ -92,9 +105,9 @@ class TableLog(Log):
         return np.array(self._members(arms), np.int64), first_slot
 
     def _batches(self) -> Iterator[Batch]:
-        first_slot = self._survey[1]
+        first_slot, rows = self._survey[1], 0
         for file in self._files:
-            for frame in file.frames([*self._columns.values(), *self._contexts.columns]):
+            for frame in self._contexts.frames(file, list(self._columns.values())):
                 names, which = _distinct(self._arms(file, frame))
                 arms = np.array([self._number(name) for name in names], np.int64)[which]
                 pools, pool_of = self._pools(file, frame, arms)
@@ -111,7 +124,7 @@ class TableLog(Log):
                     pool_of=pool_of,
                     pool_sizes=pools.sizes()[pool_of],
                     lines=frame[LINE].to_numpy().astype(np.int64),
-                    users=self._users(file, frame),
+                    users=self._users(file, frame, rows),
                     times=times,
                     time_fault=time_fault,
                     pools=pools,
@@ -120,6 +133,7 @@ class TableLog(Log):
                     source=str(file.path),
                     unit=file.unit,
                 )
+                rows += len(frame)
 
     def _arms(self, file: TableFile, frame: pl.DataFrame) -> pl.Series:
         arms = file.ids(frame, self._columns["arm"])
@@ -133,7 +147,7 @@ class TableLog(Log):
         try:
             return np.array([self._features_of[arm] for arm in self._arm_ids])
         except KeyError as error:
-            raise InputError(f"{self.options.arms_table} has no row for arm {error}") from None
+            raise InputError(f"{self._arms_table} has no row for arm {error}") from None
 
     def _slots(self, file: TableFile, frame: pl.DataFrame) -> Ints:
         if "slot" not in self._columns:
@@ -148,19 +162,29 @@ class TableLog(Log):
             return Pools.of([self._survey[0]]), np.zeros(len(frame), np.int64)
         column = frame[self._columns["candidates"]]
         if is_list := isinstance(column.dtype, pl.List | pl.Array):
-            column = column.cast(pl.List(pl.String)).list.join("\0")
+            items = column.cast(pl.List(column.dtype.inner)).list.eval(as_ids(pl.element()))
+            column = items.list.join("\0")
         texts, pool_of = _distinct(column.cast(pl.String).fill_null(""))
-        sets = [text.split("\0") if is_list else listed(text) for text in texts]
+        shown = [self._arm_ids[arm] for arm in arms[np.unique(pool_of, return_index=True)[1]].tolist()]
+        sets = [t.split("\0") if is_list else candidates(t, arm) for t, arm in zip(texts, shown, strict=True)]
         pools = Pools.of([self._members(ids) for ids in sets])
+        for pool in (pool for pool, text in enumerate(texts) if "..." in text and is_abridged(text)):
+            cause = "the candidates were saved with ... in place of some; save them as JSON or Parquet lists"
+            raise file.refusal(frame, int(np.argmax(pool_of == pool)), cause)
         for row in np.flatnonzero(~pools.hold(pool_of, arms))[:1].tolist():
-            raise file.refusal(frame, row, f"arm {self._arm_ids[arms[row]]!r} is not among the candidates")
+            cell = texts[pool_of[row]].replace("\0", ", ")
+            cause = f"arm {self._arm_ids[arms[row]]!r} is not among the candidates {cell!r:.80}"
+            raise file.refusal(frame, row, cause)
         return pools, pool_of
 
-    def _users(self, file: TableFile, frame: pl.DataFrame) -> Hashes | None:
+    def _users(self, file: TableFile, frame: pl.DataFrame, first: int) -> Hashes | None:
+        """`first` is the number of rows before these, which tells strangers apart."""
         if "user" not in self._columns:
             return None
-        strangers = f"\0{file.path}:" + frame[LINE].cast(pl.String)
-        return user_hashes(file.ids(frame, self._columns["user"]).fill_null(strangers).to_list())
+        users = file.ids(frame, self._columns["user"])
+        strangers = "\0" + pl.int_range(first, first + len(frame), eager=True).cast(pl.String)
+        unknown = users.str.to_lowercase().is_in(tables.MISSING).fill_null(True)
+        return user_hashes(strangers.zip_with(unknown, users).to_list())
 
     def _times(self, file: TableFile, frame: pl.DataFrame) -> tuple[Ints | None, str]:
         """Rows are taken in file order, so a fault here stops only the work that needs times."""

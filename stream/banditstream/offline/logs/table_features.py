@@ -1,7 +1,7 @@
 """A table's feature columns as vectors."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,111 +10,150 @@ import polars as pl
 from banditstream import tables
 from banditstream.arrays import Floats
 from banditstream.errors import InputError
+from banditstream.features.drops import some
 from banditstream.features.encoders import Encoder, Named, Value
 from banditstream.features.schema import Boolean, Field, Number
-from banditstream.offline.logs.encoding import Schema, column_names, fitting_encoder
+from banditstream.features.survey import Survey
+from banditstream.offline.logs.encoding import Schema, column_names
 from banditstream.offline.logs.table_file import TableFile
 from banditstream.offline.logs.table_labels import labels
+from banditstream.offline.logs.table_survey import ColumnSurvey
 
 
 class TableFeatures:
     """Columns of numbers alone are taken as they are. With any category among them, a schema encodes all.
 
-    `encoder` is the one that the settings state, if any. With no columns, the vector is the constant 1.
+    `encoder` is the one that the settings state, if any. Without one, every row of `files` is looked at
+    first. With no columns, the vector is the constant 1. `oddities` holds what was left out or added.
     """
 
-    def __init__(self, file: TableFile, columns: Sequence[str], encoder: Encoder | None, side: str) -> None:
-        self.columns = list(encoder.fields if isinstance(encoder, Named) else columns)
+    def __init__(
+        self,
+        files: Sequence[TableFile],
+        columns: Sequence[str],
+        encoder: Encoder | None,
+        side: str,
+        may_add_constant: bool = False,
+    ) -> None:
+        self.columns, self._numeric = list(columns), set(columns)
         self.schema: Schema | None = None
-        self._stated: dict[str, Field] = encoder.fields if isinstance(encoder, Named) else {}
-        sample = next(file.frames(self.columns), None)
+        self.oddities: dict[str, int] = {}
+        self._stated: dict[str, Field] = {}
+        self._constant = not columns
         if isinstance(encoder, Named):
-            self._numeric = {
-                name for name, kind in encoder.fields.items() if isinstance(kind, Number | Boolean)
-            }
-        elif encoder or sample is None:
-            self._numeric = set(self.columns)
-        else:
-            self._numeric = {name for name in self.columns if _mostly_numbers(file, sample, name)}
-            if len(self._numeric) < len(self.columns):
-                encoder, self.schema = self._proposed(file, sample, side)
-        if encoder and encoder.plain:
-            if encoder.dim != len(self.columns):
+            self._follow(encoder, files, side)
+        elif encoder and encoder.plain:
+            if encoder.dim != len(columns):
                 raise InputError(
-                    f"{file.path} has {len(self.columns)} feature columns, "
+                    f"{files[0].path} has {len(columns)} feature columns, "
                     f"but model.{side}_dim is {encoder.dim}"
                 )
             encoder = None
-        self._encoder = encoder
-        self.dim = encoder.dim if encoder else max(1, len(self.columns))
-        self.names = () if encoder else tuple(self.columns)
-        self.column_names = column_names(encoder) if encoder else self.columns or [""]
+        elif columns and not encoder:
+            found = ColumnSurvey(files, columns)
+            self._numeric = found.numeric
+            if len(found.numeric) < len(columns) or not found.everywhere:
+                self.schema = self._proposed(files, found.booleans)
+                encoder = Named(self.schema, side)
+            elif may_add_constant and not found.spans_constant:
+                self._constant = found.only_flags or found.has_zero_row
+                if not self._constant:
+                    what = "feature columns without a constant, so a linear policy has no intercept"
+                    self.oddities[f"{what} (add a column of 1s)"] = len(columns)
+        self.encoder = encoder
+        self.names = [] if encoder or not columns else [""] * self._constant + self.columns
+        self.column_names = column_names(encoder) if encoder else self.names or [""]
+        self.dim = encoder.dim if encoder else len(self.column_names)
+
+    def _follow(self, encoder: Named, files: Sequence[TableFile], side: str) -> None:
+        """A nested field is a column of its dotted name, or else inside the column named for its group."""
+        offered, self._stated = self.columns, encoder.fields
+
+        def exists(name: str) -> bool:
+            return any(file.layout.find(name) is not None for file in files)
+
+        sources = (
+            name if exists(name) or not exists(path[0]) else path[0] for name, path in encoder.paths.items()
+        )
+        self.columns = list(dict.fromkeys(sources))
+        self._numeric = {
+            name for name in self.columns if isinstance(self._stated.get(name), Number | Boolean)
+        }
+        used = set(map(tables.key, self.columns))
+        if unused := [repr(name) for name in offered if tables.key(name) not in used]:
+            self.oddities[f"columns left out, as [features.{side}] does not name them ({some(unused)})"] = (
+                len(unused)
+            )
+
+    def frames(self, file: TableFile, others: Sequence[str]) -> Iterator[pl.DataFrame]:
+        """With the features and `others`. Under a proposed schema, a file may lack some features."""
+        return file.frames(others, self.columns) if self.schema else file.frames([*others, *self.columns])
 
     def encode(self, file: TableFile, frame: pl.DataFrame, oddities: Counter[str]) -> Floats:
         """Cells whose meaning had to be assumed are counted in `oddities`."""
         values: Sequence[Value]
-        if isinstance(self._encoder, Named):
+        if isinstance(self.encoder, Named):
             values = self._objects(file, frame, oddities)
-        elif not self.columns:
-            return np.ones((len(frame), 1))
         else:
-            matrix = np.ascontiguousarray(np.array([file.numbers(frame, name) for name in self.columns]).T)
+            columns = [file.numbers(frame, name) for name in self.columns]
+            constant = [np.ones(len(frame))] * (self._constant and not self.encoder)
+            matrix = np.ascontiguousarray(np.array(constant + columns).reshape(-1, len(frame)).T)
             for row, column in np.argwhere(~np.isfinite(matrix))[:1].tolist():
                 cause = "is missing or not finite; a feature schema in --config can allow missing values"
-                raise file.refusal(frame, row, f"{self.columns[column]} {cause}")
-            if self._encoder is None:
+                raise file.refusal(frame, row, f"{self.columns[column - len(constant)]} {cause}")
+            if self.encoder is None:
                 return matrix
             values = matrix.tolist()
-        vectors, refused = self._encoder.encode(values)
+        vectors, refused = self.encoder.encode(values)
         for row, cause in sorted(refused.items())[:1]:
             raise file.refusal(frame, row, cause)
         return vectors
 
-    def _proposed(
-        self, file: TableFile, sample: pl.DataFrame, side: str
-    ) -> tuple[Encoder | None, Schema | None]:
-        objects = self._objects(file, sample, Counter())
-        for name in self._numeric:
-            if file.holds_booleans(sample, name):
-                for each in objects:
-                    each[name] = None if each[name] is None else bool(each[name])
-        encoder, schema = fitting_encoder(objects, side)
-        for name in self.columns:
-            if name not in (schema or ()) and any(_has_items(each[name]) for each in objects):
-                raise InputError(
-                    f"{file.path}: column {name!r} holds neither single numbers nor labels. "
-                    "Give each number a column of its own, or leave it out with --ignore"
-                )
-        return encoder, schema
+    def _proposed(self, files: Sequence[TableFile], booleans: set[str]) -> Schema:
+        survey, with_lists = Survey(), set()
+        for file in files:
+            for frame in file.frames((), self.columns):
+                columns = dict(self._values(file, frame, Counter()))
+                for name in booleans:
+                    columns[name] = [None if value is None else bool(value) for value in columns[name]]
+                with_lists |= {
+                    name for name in set(columns) - self._numeric if any(map(_has_items, columns[name]))
+                }
+                survey.add_columns(columns, len(frame))
+        schema = survey.schema()
+        for name in sorted(with_lists - set(schema))[:1]:
+            raise InputError(
+                f"{files[0].path}: column {name!r} holds neither single numbers nor labels. "
+                "Give each number a column of its own, or leave it out with --ignore"
+            )
+        return schema
 
-    def _objects(self, file: TableFile, frame: pl.DataFrame, oddities: Counter[str]) -> list[dict[str, Any]]:
-        columns = []
+    def _values(
+        self, file: TableFile, frame: pl.DataFrame, oddities: Counter[str]
+    ) -> Iterator[tuple[str, list[Any]]]:
         for name in self.columns:
             if name in self._numeric:
                 numbers = file.numbers(frame, name)
                 for row in np.flatnonzero(np.isinf(numbers))[:1].tolist():
                     raise file.refusal(frame, row, f"{name} is not finite")
-                columns.append(pl.Series(name, numbers, nan_to_null=True).to_list())
+                yield name, pl.Series(name, numbers, nan_to_null=True).to_list()
             else:
-                columns.append(labels(file, frame, name, self._stated.get(name), oddities))
+                yield name, labels(file, frame, name, self._stated.get(name), oddities)
+
+    def _objects(self, file: TableFile, frame: pl.DataFrame, oddities: Counter[str]) -> list[dict[str, Any]]:
+        columns = [values for _, values in self._values(file, frame, oddities)]
         return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def other_columns(file: TableFile, taken: Sequence[str]) -> list[str]:
+def other_columns(files: Sequence[TableFile], taken: Sequence[str]) -> list[str]:
     """All but those `taken`, and any index that a data frame left without a name."""
     keys = {tables.key(name) for name in (*taken, "", "Unnamed: 0", "__index_level_0__")}
-    return [name for name in file.layout.columns if tables.key(name) not in keys]
+    spellings: dict[str, str] = {}
+    for file in files:
+        for name in file.layout.columns:
+            spellings.setdefault(tables.key(name), name)
+    return [name for key, name in spellings.items() if key not in keys]
 
 
 def _has_items(value: object) -> bool:
     return isinstance(value, list) and any(item is not None for item in value)
-
-
-def _mostly_numbers(file: TableFile, sample: pl.DataFrame, name: str) -> bool:
-    """A mistyped cell or thousands marks must be reported, and not turn the column into a category."""
-    if sample[name].dtype.is_nested():
-        return False
-    values, wrong = file.try_numbers(sample, name)
-    if np.count_nonzero(~np.isnan(values)) >= len(wrong):
-        return True
-    return all(map(tables.resembles_number, file.ids(sample, name).gather(wrong)))

@@ -1,15 +1,19 @@
 """A table's cells as the labels, or lists of labels, that events with the same data would hold."""
 
+import ast
 import re
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import polars as pl
 
-from banditstream.features.schema import Category, Field, label
-from banditstream.offline.logs.table_file import TableFile, listed
+from banditstream.features.schema import Category, Field
+from banditstream.features.values import label
+from banditstream.offline.logs.table_file import TableFile
+from banditstream.offline.logs.table_lists import listed
 
 _FRACTION = re.compile(r"-?(0|[1-9]\d*)[.,]\d+")
 _HALF_OPEN = r"^(\([-\w.+]+, ?[-\w.+]+]|\[[-\w.+]+, ?[-\w.+]+\))$"
@@ -23,7 +27,7 @@ def labels(
 
     Parquet has types, so its 1.0 and "1.0" stay apart. CSV has none: see `_untyped`.
     """
-    if file.is_parquet:
+    if file.has_types:
         column = _typed(file, frame[name])
         if column.dtype != pl.String:
             return column.to_list()
@@ -35,10 +39,10 @@ def labels(
     for cell, count in column.drop_nulls().alias("cell").value_counts().iter_rows():
         if cell in known or (binned and cell.startswith("[")):
             value = cell
-        elif cell.startswith("["):
-            value = _list(cell)
+        elif cell.startswith("[") or (cell.startswith("{") and not field):
+            value = _nested(cell)
         else:
-            value = cell if file.is_parquet else _untyped(file, cell, known)
+            value = cell if file.has_types else _untyped(file, cell, known)
             if field and not known and value != cell:
                 what = "such as 1.0 or True, hashed as numbers or booleans and not as text"
                 oddities[f"cells of {name!r} {what}"] += count
@@ -55,16 +59,22 @@ def _typed(file: TableFile, column: pl.Series) -> pl.Series:
         text = values.cast(pl.String)
         return text.cast(pl.Float64).fill_nan(None) if dtype.is_float() or dtype.is_decimal() else text
 
+    if isinstance(column.dtype, pl.Struct):
+        return column.struct.json_encode().replace("null", None)
     if isinstance(column.dtype, pl.List | pl.Array):
         return column.cast(pl.List(column.dtype.inner)).list.eval(cells(pl.element(), column.dtype.inner))
     return column.to_frame().select(cells(pl.first(), column.dtype)).to_series()
 
 
-def _list(cell: str) -> Any:
-    """A list as JSON, Python or NumPy writes it. Other text in brackets is a label."""
+def _nested(cell: str) -> Any:
+    """A list or an object as JSON, Python or NumPy writes it. Other text in brackets is a label."""
     try:
         return msgspec.json.decode(cell)
     except (msgspec.DecodeError, RecursionError):
+        if cell.startswith("{'"):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                if isinstance(value := ast.literal_eval(cell), dict):
+                    return msgspec.json.decode(msgspec.json.encode(value))
         return listed(cell, ("None", "nan")) if _QUOTED_LIST.fullmatch(cell) else cell
 
 

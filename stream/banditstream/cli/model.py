@@ -99,14 +99,11 @@ def import_(log: "Log", as_json: bool) -> None:
 
     Writes in one transaction, and refuses a deployment that has a model. Propensities are not needed.
     """
-    from dataclasses import replace
-
     from banditstream.operations.warm_start import WarmStart
 
     assert log.options.settings is not None
     warm = WarmStart(log.options.settings)
-    log.options = replace(log.options, allow_missing_propensities=True)
-    _report(warm.write(warm.from_log(log)), as_json)
+    _report(warm.write(warm.from_log(log.without_propensities())), as_json)
 
 
 def _report(written: dict[str, float], as_json: bool) -> None:

@@ -1,6 +1,7 @@
 """`banditstream train`: learn a BanditNet policy from a log."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--max-memory-mb", type=click.IntRange(1), default=4096, show_default=True, help="For the log.")
 @click.option("--seed", type=click.IntRange(0, 2**62), default=0, show_default=True)
 @json_option
-@log_options
+@partial(log_options, add_constant=False)  # a network has its own
 def command(
     log: "Log", out: Path, report: Path | None, max_memory_mb: int, as_json: bool, **options: Any
 ) -> None:

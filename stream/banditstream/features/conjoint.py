@@ -100,7 +100,9 @@ class Conjoint:
     def save(self, path: Path | str) -> None:
         """Write a NumPy .npz archive, with no pickle, atomically."""
         archive = io.BytesIO()
-        names: dict[str, Any] = {f"{side.name}_names": np.array(getattr(self, side.name).names, str) for side in fields(self)}
+        names: dict[str, Any] = {
+            f"{side.name}_names": np.array(getattr(self, side.name).names, str) for side in fields(self)
+        }
         np.savez(archive, conjoint_version=_VERSION, **self._arrays() | names)
         write_atomically(Path(path), archive.getvalue())
 

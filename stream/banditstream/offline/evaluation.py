@@ -33,7 +33,8 @@ class _Logging:
         self._evidence = SlateEvidence()
 
     def add(self, batch: Batch) -> None:
-        self._evidence.add(batch, batch.propensities)
+        certain = np.ones(len(batch))  # its own rows all weigh the same, whatever their propensities
+        self._evidence.add(replace(batch, propensities=certain), certain)
 
     def estimates(self, name: str, estimators: Sequence[str]) -> list[Estimate]:
         return [_renamed(self._evidence.estimate("snips", name), "mean")]
@@ -111,6 +112,8 @@ def evaluate(
     labelled = names if isinstance(names, Mapping) else {name: name for name in names}
     log = as_log(log)
     jobs = {label: _job(each, log) for label, each in labelled.items()}
+    if all(isinstance(job, _Logging) for job in jobs.values()):
+        log = log.without_propensities()
     fixed = [job for job in jobs.values() if isinstance(job, _Fixed)]
     learners = [label for label, job in jobs.items() if isinstance(job, str)]
     for label in learners if "replay" not in estimators else ():

@@ -194,9 +194,8 @@ def origin_of(log: Log) -> Origin:
     """What a policy trained on `log` must remember in order to be used on the right inputs."""
     context, arm = map(meaning, _encoders_of(log))
     head = next(iter(log)).take(slice(256))
-    content = b"".join(
-        column.tobytes() for column in (np.sort(head.contexts), head.rewards, head.propensities)
-    )
+    given = head.contexts[:, int("" in log.feature_names) :]  # without a constant that the reader added
+    content = b"".join(column.tobytes() for column in (np.sort(given), head.rewards, head.propensities))
     digest = hashlib.sha256(content + "\n".join(head.arm_ids[arm] for arm in head.arms).encode())
     stated = log.options.settings and log.options.settings.features
     return Origin(
@@ -204,7 +203,7 @@ def origin_of(log: Log) -> Origin:
         context_encoding=context,
         arm_encoding=arm if log.arm_dim else "",
         log_digest=digest.hexdigest()[:16],
-        arm_columns=tuple(log.arm_names) if log.options.arms_table and not arm else (),
+        arm_columns=tuple(log.arm_names) if log.options.arms_table is not None and not arm else (),
         context_schema=log.schema or (stated and stated.context) or None,
         arm_schema=(log.arm_schema or (stated and stated.arm) or None) if log.arm_dim else None,
     )

@@ -170,7 +170,8 @@ class Log(ABC):
         for row in np.flatnonzero(missing & (not self.options.allow_missing_propensities))[:1]:
             raise InputError(
                 f"{batch.where(row)}: the propensity is missing. "
-                "If each arm was drawn uniformly from its candidates, say so with --uniform"
+                "If each arm was drawn uniformly from its candidates, say so with --uniform. "
+                "`evaluate --policy logging` needs no propensities"
             )
         for row in np.flatnonzero((batch.propensities <= 0) | (batch.propensities > 1))[:1]:
             raise InputError(

@@ -3,12 +3,18 @@
 groups:
   - name: banditstream-sidecar
     rules:
-      - alert: BanditWorseThanRandom
-        expr: banditstream_sidecar_relative_ctr_high{window=~"all|day"} < 1
+      - alert: BanditClearLoss
+        expr: banditstream_sidecar_alarm{name="loss"} == 1
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: "The {{ $labels.bucket }} bucket gets fewer clicks than the holdout ({{ $labels.window }})."
+          summary: The model clearly trails the site's own ranking or random choice. The dashboard says which.
+      - alert: BanditOutcomesExcluded
+        expr: banditstream_sidecar_alarm{name="outcomes_excluded"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Most outcomes are neither learned from nor counted. The dashboard has the cause.
       - alert: BanditClicksStopped
         expr: banditstream_sidecar_alarm{name="clicks_stopped"} == 1
         for: 2m

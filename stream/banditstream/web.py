@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
 import structlog
 
-from banditstream.errors import SettingsError
+from banditstream.errors import InputError, SettingsError
 
 TEXT = "text/plain; charset=utf-8"
 _HEADERS = {
@@ -26,7 +27,13 @@ class Response(NamedTuple):
     body: bytes
 
 
-Routes = Mapping[str, Callable[[], Response]]
+class WithQuery(NamedTuple):
+    """A route that takes the parameters of the URL. It raises `InputError` to refuse them."""
+
+    answer: Callable[[dict[str, str]], Response]
+
+
+Routes = Mapping[str, Callable[[], Response] | WithQuery]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -47,12 +54,15 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _respond(self) -> Response:
-        path = self.path.partition("?")[0]
+        path, _, query = self.path.partition("?")
         routes = self.server.routes
         if path not in routes:
             return Response(404, TEXT, f"not found; try {', '.join(routes)}\n".encode())
         try:
-            return routes[path]()
+            route = routes[path]
+            return route.answer(dict(parse_qsl(query))) if isinstance(route, WithQuery) else route()
+        except InputError as error:
+            return Response(400, TEXT, f"{error}\n".encode())
         except Exception:
             structlog.get_logger().exception("request failed", path=path)
             return Response(500, TEXT, b"the request failed; the log has the cause\n")

@@ -1,62 +1,153 @@
+import time
+from urllib.parse import urlsplit
+
+import numpy as np
 import pytest
 
 from tests.deployment import wait_until
 from tests.sidecar.browser import Site, chromium
-from tests.sidecar.traffic import outcomes
+from tests.sidecar.traffic import bucketed, outcomes
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>bold</b>"
+ARTICLE = (
+    "https://news.example/2031/politics/europe/elections/analysis/what-{}-means/?utm_source=" + "home" * 9
+)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as driver:
-        yield driver
+def page():
+    with chromium() as opened:
+        yield opened
 
 
-def text(browser, selector):
-    return browser.execute_script("return document.querySelector(arguments[0]).innerText", selector)
-
-
-def wait_for(browser, selector, words):
-    wait_until(lambda: words in text(browser, selector), lambda: f"{words!r} in {text(browser, 'body')}", 30)
-
-
-def test_the_page_updates_by_itself_and_shows_markup_as_text(browser):
+def test_the_page_updates_by_itself_and_shows_markup_as_text(page):
     site = Site()
     records = [each | {"arms": [MARKUP]} if each["arms"] == ["a0"] else each for each in outcomes(20_000)]
     with site.serving() as server:
-        browser.get(server.url)
-        wait_for(browser, "#verdict", "No outcomes")
+        page.open(server.url)
+        page.wait_for("#verdict", "No outcomes")
         site.add(records[:20])
-        wait_for(browser, "#verdict", "Too little data")
-        assert "×" not in text(browser, "#buckets")
-        site.add(records[20:])
-        wait_for(browser, "#verdict", "more clicks than random")
-        assert MARKUP in text(browser, "#arms")
-        assert MARKUP in text(browser, "#share-chart .legend")
-        assert len(browser.find_elements("css selector", "canvas")) == 2
-        assert browser.find_elements("css selector", "img, #arms b") == []
+        page.wait_for("#verdict", "Too little data")
+        assert "×" not in page.text("#buckets")
+        site.add([*records[20:], records[-1] | {"id": MARKUP, "rewards": [9999]}])
+        page.wait_for("#verdict", "more reward than random")
+        assert MARKUP in page.text("#arms")
+        assert MARKUP in page.text("#capped")
+        assert "<img" in page.text("#share-chart .legend")
+        assert (len(page.texts("canvas")), page.texts("img, #arms b")) == (2, [])
 
-        browser.find_element("id", "filter").send_keys("a3")
-        assert len(browser.find_elements("css selector", "#arms tr")) == 1
         site.add(outcomes(1000, ctr=0, start_ms=site.now_ms + 7_200_000))
-        wait_for(browser, "#alarms", "Clicks have stopped")
-        browser.find_element("css selector", "[data-range=hour]").click()
-        assert "Too little data" in text(browser, "#verdict")
-        assert browser.get_log("browser") == []
+        page.wait_for("#alarms", "Clicks have stopped")
+        page.click("[data-range=hour]")
+        assert "Too little data" in page.text("#verdict")
+        site.now_ms += 3_600_000
+        page.wait_for("#alarms", "Outcomes have stopped")
+        assert page.text("#status") == "No outcomes"
+        assert page.driver.get_log("browser") == []
 
-    wait_for(browser, "#status", "Disconnected")
-    assert "impressions" in text(browser, "#buckets")
-    with site.serving(server.server_address[1]):
-        wait_for(browser, "#status", "Live")
+    page.wait_for("#status", "Disconnected")
+    assert "impressions" in page.text("#buckets")
 
 
-def test_the_page_fits_a_phone(browser):
+def test_each_placement_is_chosen_on_the_page_and_leads_with_its_control(page):
     site = Site()
-    site.add([each | {"arms": [each["arms"][0] * 100]} for each in outcomes(5000)])
-    phone = {"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    for name, control in (("banner", 0.3), (MARKUP, 0.15)):
+        rates = {"holdout": 0.1, "learn": 0.22, "control": control}
+        site.add(bucketed(rates, placement=name, split=[1 / 3, 1 / 3, 0, 1 / 3]))
     with site.serving() as server:
-        browser.get(server.url)
-        wait_for(browser, "#arms", "a1a1")
-        assert browser.execute_script("return document.documentElement.scrollWidth") == 360
+        page.open(server.url)
+        page.wait_for(".verdict.lift", "Better than your own ranking")
+        page.click("option[value=banner]")
+        page.wait_for(".verdict.loss", "fewer clicks than the site's own ranking")
+        page.driver.refresh()
+        page.wait_for("#alarms", "Clear loss")
+        assert "Against random choice it is 2." in page.text("#verdict")
+
+
+class Shop:
+    """Sends a worker impressions whose windows are over, with their clicks."""
+
+    def __init__(self, deployment, arms):
+        self.deployment, self.arms, self.sent = deployment, arms, 0
+        self.rng = np.random.default_rng(0)
+
+    def visits(self, count, rate=0.2, click=lambda visit: {}, visit=dict):
+        now = time.time_ns() // 1_000_000
+        rows, self.sent = range(self.sent, self.sent + count), self.sent + count
+        made = [
+            {"id": f"e{row}", "user": f"u{row}", "ts": now, "context": [1, 0.5]} | visit() for row in rows
+        ]
+        clicks = [{"id": each["id"], "ts": now} | click(each) for each in made if self.rng.random() < rate]
+        self.deployment.produce("clicks", clicks)
+        self.deployment.produce("impressions", made)
+
+    def any_arm(self):
+        return self.arms[self.rng.integers(len(self.arms))]
+
+
+def test_from_worker_to_browser(page, deployment):
+    deployment.configure(
+        model={"context_dim": 2, "arm_dim": 0},
+        buckets={"holdout": 0.5},
+        join={"window_s": 1.0, "max_decision_delay_s": float("inf")},
+    )
+    arms = [ARTICLE.format("the-vote"), ARTICLE.format("the-veto"), "Apple pie", "Café"]
+    deployment.produce("arms", [{"id": arm} for arm in arms + [f"a{number}" for number in range(700)]])
+    deployment.start("worker")
+    sidecar, shop = deployment.start("sidecar"), Shop(deployment, arms)
+    url = sidecar.wait_for("sidecar listening")["url"]
+    page.open(f"{url}/#range=hour", width=320)
+
+    shown = lambda: {"candidates": arms, "shown": {"arms": [shop.any_arm()], "propensities": [0.25]}}  # noqa: E731
+    shop.visits(2000, visit=shown)
+    page.wait_for("#buckets", "2,000 impressions")
+    assert "would get an estimated" in page.text("#verdict")
+
+    shop.visits(2000, 0.4, lambda _: {"arm": shop.any_arm()}, lambda: {"candidates": arms, "slots": 4})
+    shop.visits(700, 0, visit=lambda: {"candidates": [f"a{shop.rng.integers(700)}"]})
+    wait_until(lambda: page.text("#arms td:nth-child(2)").startswith("2,000\n" * 4), "the slates")
+    assert "CTR a slot" in page.text("#buckets") and "clicks a visit" in page.text("#buckets")
+    assert set(page.texts("#arms td:first-child")[:4]) == set(arms)
+    assert page.driver.execute_script("return document.documentElement.scrollWidth") == 320
+    page.click("#next")
+    page.wait_for("#found", "21–40 of")
+
+    for words, found in (("apple ", "Apple pie"), ("cafe", "Café"), (arms[1], arms[1])):
+        page.search(words)
+        wait_until(lambda found=found: page.texts("#arms td:first-child") == [found], found)
+    page.search("pear")
+    page.wait_for("#found", "No arm matches “pear”")
+    page.driver.refresh()
+    page.wait_for("#found", "No arm matches “pear”")
+    assert page.texts("[aria-pressed=true]") == ["Hour"]
+
+    shop.visits(1000, 0.04, lambda _: {"reward": 19.99}, lambda: {"candidates": arms, "user": ""})
+    shop.visits(1, 1, lambda _: {"reward": 99_999})
+    shop.visits(1000, 0, visit=lambda: {"user": "crawler", "candidates": arms})
+    page.wait_for("#capped", "crawlers")
+    page.wait_for("#capped", "99,999 (e5700")
+    assert "95% interval" in page.text("#verdict")
+    assert "of visits rewarded" in page.text("#buckets")
+    assert "CTR" not in page.text("main") and "clicks" not in page.text("main")
+    page.click("[data-range=all]")
+    legend = [label for label in page.texts("#share-chart .legend span") if "what-the" in label]
+    assert len(set(legend)) == 2
+
+    assert page.text("#status") == "Live"
+    shop.visits(1000, 0.95, lambda _: {"shown": False})
+    page.wait_for("#alarms", '"shown": false')
+    assert page.text("#status") == "Not counting"
+
+    def impressions():
+        return [int(line.split()[0].replace(",", "")) for line in page.texts(".totals")]
+
+    before = impressions()
+    sidecar.kill()
+    page.wait_for("#status", "Disconnected")
+    deployment.start("sidecar", "--port", urlsplit(url).port)
+
+    def is_back():
+        assert all(now >= then for now, then in zip(impressions(), before, strict=True))
+        return not page.texts("#offline")
+
+    wait_until(is_back, "the sidecar", every_s=0.02)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from banditstream import RelativeCtr
 from banditstream.errors import InputError
-from benchmarks.false_alarms import Site, study
+from benchmarks.false_alarms import DEFAULT, SITES, Site, study
 from tests.sidecar.traffic import alarms
 
 SPLIT = (0.05, 0.95, 0.0)
@@ -33,20 +33,38 @@ def visits(count=20_000, lift=1.5):
 
 
 def test_watching_an_a_a_test_rarely_misleads_where_the_usual_interval_often_does():
-    rates = study(Site(), runs=60)
+    rates = study(Site(), runs=40)
     assert rates.ever_wrong <= 0.05
     assert rates.sample_ratio_alarm == 0
     assert rates.usual_ever_wrong > 0.3
 
 
-def test_a_lift_of_30_percent_is_found():
-    assert study(Site(lift=1.3), runs=30).ever_above_1 >= 0.8
+def test_a_lift_of_30_percent_is_found_among_crawlers():
+    assert study(Site(lift=1.3, crawlers=20, split=DEFAULT), runs=20).ever_lift >= 0.8
+
+
+def test_a_changed_split_misleads_only_the_usual_interval():
+    rates = study(SITES["A/A, changed split"]._replace(looks=10), runs=20)
+    assert max(rates.ever_wrong, rates.ever_either, rates.sample_ratio_alarm) <= 0.05
+    assert rates.usual_ever_wrong > 0.9
+
+
+def test_a_control_that_starts_late_is_compared_with_its_own_time_only():
+    users, buckets, rewards = visits(lift=1.0)
+    lift = counted(users, buckets, rewards * 0.0, (0.2, 0.8, 0))
+    buckets = np.where(users % 5 == 1, "control", buckets)
+    lift.add(users, buckets, rewards, (0.2, 0.6, 0, 0.2))
+    report = lift.report()
+    exact = rewards[buckets == "learn"].mean() / rewards[buckets == "control"].mean()
+    assert report["buckets"]["learn"]["vs_control"]["relative_ctr"] == pytest.approx(exact)
+    assert alarms(report) == []
 
 
 def test_an_empty_report_has_nulls():
     buckets = RelativeCtr().report()["buckets"]
-    assert buckets["holdout"] == {"impressions": 0, "clicks": 0, "ctr": None, "users": 0}
-    assert buckets["learn"] == buckets["holdout"] | {"relative_ctr": None, "low": None, "high": None}
+    empty = {"impressions": 0, "clicks": 0, "ctr": None, "users": 0, "showings": 0, "rewarded_share": None}
+    unknown = {"relative_ctr": None, "low": None, "high": None}
+    assert buckets == {"holdout": empty, "learn": empty | unknown | {"vs_control": unknown}}
 
 
 @pytest.mark.parametrize(("lift", "state"), [(1.5, "lift"), (0.5, "loss"), (1.0, "undecided")])
@@ -67,13 +85,27 @@ def test_many_impressions_from_few_users_are_too_little_data():
     assert report["verdict"]["state"] == "too_little_data"
 
 
-def test_one_robot_in_the_holdout_does_not_make_a_lift():
-    lift = counted(*visits(lift=1.0))
-    lift.add(["robot"] * 1500, ["holdout"] * 1500, np.zeros(1500))
-    learn = lift.report()["buckets"]["learn"]
-    assert learn["low"] < 1 < 1.25 < learn["relative_ctr"]
-    lift.add(["robot"] * 20_000, ["holdout"] * 20_000, np.zeros(20_000))
-    assert lift.report()["verdict"]["state"] == "too_little_data"
+@pytest.mark.parametrize("bucket", ["holdout", "learn"])
+@pytest.mark.parametrize(
+    ("rewards", "named"),
+    [([0] * 20_000, "50.0% of the traffic"), ([1] * 5000, "1 user"), ([99_999], "99,999 (odd")],
+)
+def test_one_odd_user_is_capped_and_named_and_stays_in_the_totals(bucket, rewards, named):
+    lift = counted(*visits())
+    before = lift.report()
+    lift.add(["odd"] * len(rewards), [bucket] * len(rewards), rewards)
+    after = lift.report()
+    for key in ("low", "high"):
+        assert after["buckets"]["learn"][key] == pytest.approx(before["buckets"]["learn"][key], rel=0.01)
+    assert after["buckets"][bucket]["clicks"] == before["buckets"][bucket]["clicks"] + sum(rewards)
+    assert before["capped"] is None
+    assert named in after["capped"]["text"]
+
+
+@pytest.mark.parametrize("users", [200, 800, 3000])
+def test_users_who_are_all_equally_busy_are_not_capped(users):
+    ids = np.arange(users).repeat(100)
+    assert counted(ids, ["learn"] * len(ids), ids % 2).report()["capped"] is None
 
 
 def test_ids_count_alike_in_every_form():
@@ -83,10 +115,11 @@ def test_ids_count_alike_in_every_form():
         assert counted(form, buckets.tolist(), rewards.tolist()).report() == expected
 
 
-def test_each_visit_without_a_user_is_its_own_unit():
+@pytest.mark.parametrize("nobody", [None, ""])
+def test_each_visit_without_a_user_is_its_own_unit(nobody):
     _, buckets, rewards = visits()
-    lift = counted([None] * 10_000, buckets[:10_000], rewards[:10_000])
-    lift.merge(counted([None] * 10_000, buckets[10_000:], rewards[10_000:]))
+    lift = counted([nobody] * 10_000, buckets[:10_000], rewards[:10_000])
+    lift.merge(counted([nobody] * 10_000, buckets[10_000:], rewards[10_000:]))
     learn = lift.report()["buckets"]["learn"]
     assert learn["low"] > 1
     assert learn["users"] == pytest.approx(learn["impressions"], rel=0.03)

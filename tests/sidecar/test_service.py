@@ -1,5 +1,6 @@
 """Sidecar processes on real Kafka."""
 
+import hashlib
 import time
 from urllib.error import HTTPError
 from urllib.request import urlopen
@@ -9,9 +10,11 @@ from confluent_kafka import OFFSET_END, TopicPartition
 from confluent_kafka.admin import NewPartitions
 
 from banditstream.kafka import clients, topics
+from banditstream.kafka.checkpoints import Checkpoints
 from banditstream.sidecar import checkpoint
+from banditstream.sidecar.arms import CROWDED_ARMS, KEPT_ARMS
 from tests.deployment import Deployment, wait_until
-from tests.sidecar.traffic import alarms, outcomes, recount, totals
+from tests.sidecar.traffic import START_MS, alarms, outcome, outcomes, recount, totals
 
 
 class Sidecar:
@@ -26,12 +29,12 @@ class Sidecar:
         except HTTPError as error:
             return error.code
 
-    def report(self, when=lambda _: True):
+    def report(self, when=lambda _: True, query=""):
         """The first report that passes `when`."""
         latest = {}
 
         def passes():
-            with urlopen(f"{self.url}/report") as response:
+            with urlopen(f"{self.url}/report?{query}") as response:
                 latest.update(orjson.loads(response.read()))
             return when(latest)
 
@@ -64,8 +67,8 @@ def expire_outcomes(deployment):
 
 
 def stored_offsets(deployment):
-    last = [message.value() for message in deployment.messages("sidecar")][-1:]
-    return sum(checkpoint.restore(last[0])[1].offsets.values()) if last else 0
+    stored = Checkpoints(deployment.settings).load().checkpoint
+    return sum(checkpoint.restore(stored)[1].offsets.values()) if stored else 0
 
 
 def test_totals_outlive_the_outcomes_and_a_gap_is_reported(deployment):
@@ -120,8 +123,11 @@ def test_counts_equal_a_recount_with_two_sidecars_and_the_workers_killed(deploym
             lambda report, n=turn * size: sum(i for i, _ in totals(report).values()) > n
         )
         worker.kill()
+        before = totals(sidecars[turn % 2].report())
         sidecars[turn % 2].process.kill()
         sidecars[turn % 2] = Sidecar(deployment)
+        after = totals(sidecars[turn % 2].report(lambda report: report["sidecar"]["restored"]))
+        assert all(after[name] >= before[name] for name in before)
     deployment.start("worker", env={"BANDITSTREAM_KAFKA_INSTANCE_ID": "only"})
     committed = deployment.read("outcomes", at_least=rounds * size)
     assert sum(clicks for _, clicks in recount(committed).values()) > 1000
@@ -169,3 +175,38 @@ def test_it_creates_its_topic_and_refuses_a_newer_checkpoint(deployment):
     assert refusal.returncode == 1
     assert "format 3" in refusal.log
     assert "Traceback" not in refusal.log
+
+
+def test_100000_live_arms_stay_exact_in_small_records_that_follow_the_events(deployment):
+    ids = [hashlib.md5(b"%d" % number).hexdigest() for number in range(CROWDED_ARMS + 50)]
+    # The live arms are those shown longest ago.
+    deployment.produce("arms", [{"id": arm, "retired": True} for arm in ids[KEPT_ARMS:]])
+    records = [
+        outcome(
+            id=f"e{first}", user=first, ts=START_MS + first, arms=ids[first : first + 50], rewards=[0] * 50
+        )
+        for first in range(0, len(ids), 50)
+    ]
+    sidecar = Sidecar(deployment)
+    sidecar.reaches(transact(deployment, records))
+    sidecar.report(lambda report: report["arms_found"] == KEPT_ARMS)
+    sidecar.process.stop()
+    sidecar = Sidecar(deployment)
+    assert len(sidecar.reaches(records)["arms"]) == 1000
+    for arm, found in ((ids[0], 1), (ids[KEPT_ARMS - 1], 1), (ids[KEPT_ARMS], 0)):
+        assert sidecar.report(query=f"search={arm}")["arms_found"] == found
+
+    before = stored_offsets(deployment)
+    sidecar.reaches(records := records + transact(deployment, outcomes(5)))
+    written = len(list(deployment.messages("sidecar")))
+    for seed in range(1, 4):
+        time.sleep(0.6)
+        sidecar.reaches(records := records + transact(deployment, outcomes(5, seed=seed)))
+    assert len(list(deployment.messages("sidecar"))) == written
+    sidecar.process.stop()
+    assert stored_offsets(deployment) >= before + 20
+
+    messages = list(deployment.messages("sidecar"))
+    assert max(len(message.value() or b"") for message in messages) < 1_000_000
+    kept = {message.key(): len(message.value() or b"") for message in messages}
+    assert sum(kept.values()) == len(Checkpoints(deployment.settings).load().checkpoint) > 2_000_000

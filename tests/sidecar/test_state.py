@@ -2,29 +2,18 @@ import re
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from banditstream.errors import ClusterError
 from banditstream.settings import parse_settings
-from banditstream.sidecar import checkpoint
-from banditstream.sidecar.arms import MAX_ARMS
 from banditstream.sidecar.metrics import ALARMS, ReportMetrics
 from banditstream.sidecar.state import State
-from banditstream.sidecar.tally import Tally
 from banditstream.worker.metrics import Status
-from tests.sidecar.traffic import START_MS, alarms, encoded, outcomes
+from tests.sidecar.traffic import START_MS, alarms, encoded, outcomes, recount, started, totals
 
 NOW = START_MS + 100_000
-
-
-def started(stored=None, holdout=0.2, **kafka):
-    state = State(parse_settings({"buckets": {"holdout": holdout}, "kafka": kafka}))
-    state.restore(stored, stored is not None, NOW)
-    state.connected = True
-    return state
 
 
 @pytest.fixture
@@ -56,18 +45,36 @@ def test_an_unusable_checkpoint_is_refused_with_the_way_on(state, spoil, cause):
         started(spoil(state.checkpoint()))
 
 
-def test_a_full_checkpoint_fits_the_default_record_size():
-    rng, tally = np.random.default_rng(0), Tally()
-    for array in tally.arrays().values():
-        array[...] = rng.poisson(20 if array.dtype == np.uint8 else 100_000, array.shape)
-    tally.arms.labels = [rng.bytes(40).hex() for _ in range(MAX_ARMS)]
-    assert len(checkpoint.dump(tally, checkpoint.Progress("outcomes"))) < 1_000_000
+def test_no_figure_is_given_out_until_the_reading_has_passed_what_was_shown_before(state):
+    stored, later = state.checkpoint(), encoded(outcomes(500, seed=1))
+    state.take(later, {0: 4500}, NOW)
+    again = State(parse_settings({"buckets": {"holdout": 0.2}}))
+    again.restore(stored, True, NOW)
+    again.align({0: (0, 4500)}, NOW, refused=False)
+    again.take(later[:499], {0: 4499}, NOW)
+    assert not again.report(NOW)["sidecar"]["restored"]
+    assert not any("impressions" in name for name, *_ in samples(again))
+    again.take(later[499:], {0: 4500}, NOW)
+    assert again.report(NOW)["buckets"] == state.report(NOW)["buckets"]
+
+
+def test_each_placement_has_its_own_checkpointed_report_metrics_and_silence(state):
+    state.take(encoded([each | {"placement": 'top "bar"'} for each in outcomes(300)]), {0: 4300}, NOW)
+    state.take(encoded(outcomes(10)), {0: 4310}, NOW + 200_000)
+    state = started(state.checkpoint())
+    assert alarms(state.report(NOW + 200_000)) == []
+    report = state.report(NOW + 200_000, 'top "bar"')
+    assert (totals(report), alarms(report)) == (recount(outcomes(300)), ["outcomes_stopped"])
+    assert (
+        samples(state)["banditstream_sidecar_impressions_total", "learn", 'top "bar"']
+        == totals(report)["learn"][0]
+    )
 
 
 def test_new_shares_start_the_sample_ratio_test_again(state):
     changed = started(state.checkpoint(), holdout=0.5)
     assert alarms(changed.report(NOW)) == []
-    changed.take(encoded(outcomes(4000, seed=1)), {0: 8000}, NOW)
+    changed.take(encoded(outcomes(4000, start_ms=NOW, seed=1)), {0: 8000}, NOW)
     assert alarms(changed.report(NOW)) == ["sample_ratio"]
 
 
@@ -75,7 +82,7 @@ def test_silence_is_judged_by_the_usual_pace(state):
     assert alarms(state.report(NOW + 100_000)) == []
     assert alarms(state.report(NOW + 200_000)) == ["outcomes_stopped"]
     quiet = started()
-    quiet.take(encoded(outcomes(100, step_ms=60_000)), {0: 100}, NOW)
+    quiet.take(encoded(outcomes(100, start_ms=NOW - 6_000_000, step_ms=60_000)), {0: 100}, NOW)
     assert alarms(quiet.report(NOW + 600_000)) == []
 
 
@@ -99,7 +106,8 @@ def test_a_deleted_checkpoint_is_an_alarm():
 
 
 def samples(state):
-    text = generate_latest(ReportMetrics(state.report(NOW))).decode()
+    names = dict.fromkeys(["", *state.report(NOW)["placements"]])
+    text = generate_latest(ReportMetrics([state.report(NOW, name) for name in names])).decode()
     families = text_string_to_metric_families(text)
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 

@@ -6,11 +6,13 @@ import pytest
 
 from banditstream import web
 from banditstream.errors import SettingsError
+from banditstream.formats.events import parse_time
 
 
 @pytest.fixture
 def server():
     routes = {"/hello": lambda: web.Response(200, web.TEXT, b"hi"), "/broken": lambda: 1 / 0}
+    routes["/refusing"] = web.WithQuery(lambda query: parse_time(query["ts"]))
     with closing(web.serve(routes)) as running:
         yield running
 
@@ -22,7 +24,7 @@ def test_it_serves_get_and_head_on_loopback(server):
             assert (response.read(), response.headers["Content-Length"]) == (body, "2")
 
 
-@pytest.mark.parametrize(("path", "status"), [("/nothing", 404), ("/broken", 500)])
+@pytest.mark.parametrize(("path", "status"), [("/nothing", 404), ("/broken", 500), ("/refusing?ts=x", 400)])
 def test_a_failed_request_gets_its_status(server, path, status):
     with pytest.raises(HTTPError) as failure:
         urlopen(server.url + path)

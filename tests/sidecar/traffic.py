@@ -5,6 +5,10 @@ from collections import Counter
 import numpy as np
 import orjson
 
+from banditstream.settings import parse_settings
+from banditstream.sidecar.state import State
+from banditstream.sidecar.tally import Tally
+
 START_MS = 1_700_000_000_000
 
 
@@ -43,6 +47,32 @@ def outcomes(count, *, lift=1.5, holdout=0.2, ctr=0.1, start_ms=START_MS, step_m
 
 def encoded(records):
     return [orjson.dumps(record) for record in records]
+
+
+def tallied(records, batch=1000, now_ms=None):
+    tally = Tally()
+    for first in range(0, len(records), batch):
+        assert tally.add(encoded(records[first : first + batch]), now_ms) == []
+    return tally
+
+
+def started(stored=None, holdout=0.2):
+    """A sidecar's state, restored and up to date."""
+    state = State(parse_settings({"buckets": {"holdout": holdout}}))
+    state.restore(stored, stored is not None, START_MS)
+    state.align({each: (0, end) for each, end in state.progress.offsets.items()}, START_MS, refused=False)
+    state.connected = True
+    return state
+
+
+def bucketed(rates, count=20_000, seed=0, **changes):
+    """Outcomes of 5,000 users, in equal buckets that have these click rates."""
+    rng, names = np.random.default_rng(seed), list(rates)
+    made = outcomes(count, seed=seed)
+    for each in made:
+        bucket = names[int(each["user"][1:]) % len(names)]
+        each.update(bucket=bucket, rewards=[float(rng.random() < rates[bucket])], **changes)
+    return made
 
 
 def recount(records):

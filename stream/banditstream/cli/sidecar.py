@@ -7,14 +7,14 @@ import click
 from banditstream.cli._options import config_option, start, stop_on_signal
 
 
-@click.command(short_help="Show CTR relative to the holdout, on a live dashboard.")
+@click.command(short_help="Show the lift over control and holdout, on a live dashboard.")
 @config_option
 @click.option("--host", help="Address to listen on.  [default: sidecar.host, 127.0.0.1]")
 @click.option(
     "--port", type=click.IntRange(0, 65535), help="0 takes any free port.  [default: sidecar.port, 8080]"
 )
 def command(config: Path | None, host: str | None, port: int | None) -> None:
-    """Show CTR relative to the holdout: dashboard, JSON and Prometheus.
+    """Show the lift over the control and the holdout: dashboard, JSON and Prometheus.
 
     Serves the dashboard at /, and /report, /metrics, /healthz and /readyz. Stops on SIGTERM or Ctrl-C.
     """

@@ -18,7 +18,7 @@ NEXT_STEPS = """
   Use your own Kafka        banditstream topics create, worker and sidecar,
                             each with --config settings.toml (see the README)"""
 
-_MEANINGS = {"holdout": "random", "learn": "explores", "deploy": "best guess", "control": "the site's own"}
+_MEANINGS = {"holdout": "random", "learn": "explores", "deploy": "best guess", "control": "own ranking"}
 _BAR_CELLS_PER_UNIT = 7
 
 

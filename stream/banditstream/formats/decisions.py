@@ -28,6 +28,7 @@ class Decision(msgspec.Struct, gc=False, kw_only=True):
     id: int | str | None = None
     user: int | str | None = None
     ts: Time | None = None
+    placement: Annotated[str, Meta(max_length=256)] | None = None
     bucket: Bucket | None = None
     arms: _Ids
     propensities: tuple[float | None, ...] | None = None
@@ -47,10 +48,14 @@ class Decision(msgspec.Struct, gc=False, kw_only=True):
     excluded: str | None = None
 
 
-def part_of_decision(*names: str) -> Any:
-    """A struct type with only these fields of `Decision`. Decoding it skips the others, which is faster."""
+def part_of_decision(*names: str, raw: tuple[str, ...] = ()) -> Any:
+    """A struct type with only these fields of `Decision`. Decoding it skips the others, which is faster.
+
+    The `raw` fields come last, as undecoded JSON: for values that most records of a batch share.
+    """
     fields = {field.name: field for field in msgspec.structs.fields(Decision)}
     wanted = [(name, fields[name].type, fields[name].default) for name in names]
+    wanted += [(fields[name].name, msgspec.Raw, msgspec.Raw(b"null")) for name in raw]
     return msgspec.defstruct("Decision", wanted, kw_only=True, gc=False)
 
 

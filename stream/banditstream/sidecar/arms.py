@@ -1,111 +1,150 @@
-"""Each arm's lifted CTR (where the model chose it) against its base CTR (in the holdout)."""
+"""Each arm's lifted figures (where the model chose it) and its base figures (in the holdout)."""
 
-from typing import Any
+from collections.abc import Mapping
+from itertools import repeat
 
+import msgspec
 import numpy as np
-import orjson
 from numba import njit
 
 from banditstream.arrays import Floats, Hashes, Ints
-from banditstream.formats.decisions import DEPLOY, HOLDOUT
+from banditstream.formats.decisions import DEPLOY, HOLDOUT, LEARN
 from banditstream.formats.text import hash_ids
 from banditstream.sidecar.decode import Columns
-from banditstream.sidecar.interval import REWARD, SHOWN, counts, ratio
+from banditstream.sidecar.stored import Stored
+from banditstream.sidecar.visits import REWARD, SHOWN, Split, share_against
 
-MAX_ARMS = 512
-OTHER = MAX_ARMS  # the row of every arm that has none of its own
+KEPT_ARMS = 100_000
+CROWDED_ARMS = 120_000  # time to ask which arms are retired, and to make room
+MAX_ARMS = 150_000  # past this, room is made without asking
+BASE, LIFTED = 0, 1
 _GROUPS = 16
-_MAX_LABEL = 80
-_BASE, _LIFTED = 0, 1
+_BY_ROW = ("keys", "named", "last_ms", "heat", "column", "totals", "sums")
+_decode_ids = msgspec.json.Decoder(int | str).decode_lines
 
 
-class ArmTable:
-    """Rows for the `MAX_ARMS` arms shown most of late. The rest are summed in the row `OTHER`."""
+def arm_weights(split: Split | None) -> tuple[float, float]:
+    """Of the base side and of the lifted side."""
+    return share_against(split, [HOLDOUT], [LEARN, DEPLOY]), share_against(split, [LEARN, DEPLOY], [HOLDOUT])
+
+
+class ArmTable(Stored):
+    """A row for each arm. The arrays have room for more rows than there are `ids`."""
+
+    STORED = ("ids", "dropped", *_BY_ROW)
 
     def __init__(self) -> None:
-        self.labels: list[str | None] = [None] * MAX_ARMS  # None marks a free row
-        self.keys = np.zeros(MAX_ARMS, np.uint64)
-        self.heat = np.zeros(MAX_ARMS + 1)  # times shown, fading whenever room is made
-        self.sums = np.zeros((MAX_ARMS + 1, 2, _GROUPS, 2))
+        self.ids: list[str] = []
+        self.dropped = np.zeros((2, 2))  # the totals of arms that made room
+        self.keys = np.zeros(0, np.uint64)
+        self.named = np.zeros(0, np.bool_)  # False until the row has its whole id
+        self.last_ms = np.zeros(0, np.int64)
+        self.heat = np.zeros(0)  # times chosen of late
+        self.column = np.zeros(0, np.int64)  # in the charts; 0 for none
+        self.totals = np.zeros((0, 2, 2))
+        self.sums = np.zeros((0, 2, _GROUPS, 2))  # weighted like any comparison
+        self._index: Ints | None = None
 
-    def add(self, columns: Columns) -> tuple[Ints, Ints]:
-        """Count the arms shown. Returns the row of each slot, and the rows that were emptied to make room."""
-        keys = hash_ids(columns.arms, 0) | np.uint64(1)  # 0 marks a free row
-        rows = _find(self.keys, keys)
-        self.heat += np.bincount(rows, minlength=MAX_ARMS + 1)
-        emptied = np.zeros(0, np.int64)
-        missing = np.flatnonzero(rows == OTHER)
-        if len(missing):
-            new, first, shown = np.unique(keys[missing], return_index=True, return_counts=True)
-            if len(new) > self.labels.count(None):
-                emptied = self._make_room()
-            data, starts = columns.arms
-            free = np.flatnonzero(self.keys == 0)
-            for row, arm in zip(free.tolist(), np.argsort(-shown, kind="stable").tolist(), strict=False):
-                slot = missing[first[arm]]
-                label = orjson.loads(data[starts[slot] : starts[slot + 1]].tobytes().decode(errors="replace"))
-                self.labels[row] = label if len(label) <= _MAX_LABEL else f"{label[:60]}…{label[-19:]}"
-                self.keys[row], self.heat[row] = new[arm], shown[arm]
-            rows = _find(self.keys, keys)
-        _add(self.sums, rows, columns.users, columns.buckets, columns.slots, columns.slot_rewards)
-        return rows, emptied
+    def add(self, columns: Columns, trust: Floats) -> Ints:
+        """Count the arms shown. Returns the row of each slot."""
+        visits, keys = columns.visits, hash_ids(columns.arms, 0) | np.uint64(1)
+        rows = self._rows(keys)
+        if (rows < 0).any():
+            self.append(np.unique(keys[rows < 0]))
+            rows = self._rows(keys)
+        if len(slots := np.flatnonzero(~self.named[rows])):
+            unnamed, first = np.unique(rows[slots], return_index=True)
+            ids = _decode_ids(columns.arms.take(slots[first]).data.tobytes())
+            for row, arm in zip(unnamed.tolist(), ids, strict=True):
+                self.ids[row] = str(arm)
+            self.named[unnamed] = True
+        weights = np.array([arm_weights(split) for split in visits.splits])
+        sides = np.where(visits.buckets == HOLDOUT, BASE, np.where(visits.buckets <= DEPLOY, LIFTED, -1))
+        trust = trust * weights[visits.split_of, sides]
+        _add(self.totals, self.sums, rows, visits.users, sides, trust, visits.slots, columns.slot_rewards)
+        self.last_ms[rows] = columns.ts.max()
+        return rows
 
-    def _make_room(self) -> Ints:
-        used = np.flatnonzero(self.keys)
-        coldest: Ints = used[np.argsort(-self.heat[used], kind="stable")][MAX_ARMS * 7 // 8 :]
-        self.sums[OTHER] += self.sums[coldest].sum(0)
-        self.sums[coldest] = self.keys[coldest] = 0
-        for row in coldest.tolist():
-            self.labels[row] = None
-        self.heat *= 0.9
-        return coldest
+    def append(self, keys: Hashes) -> None:
+        first, last = len(self.ids), len(self.ids) + len(keys)
+        if last > len(self.keys):
+            self._lay_out(np.arange(first), last + last // 4)
+        self.keys[first:last] = keys
+        self.ids += [""] * len(keys)
+        if self._index is not None:
+            _insert(self._index, self.keys, first, last)
 
-    def report(self) -> dict[str, Any]:
-        """`arms`, the most shown first, and `other_arms`."""
-        totals = self.sums.sum(2)
-        ratios = ratio(self.sums[:, _LIFTED], self.sums[:, _BASE]).fields()
+    def make_room(self, pool: Mapping[str, bool]) -> None:
+        """Go down to `KEPT_ARMS`. `pool` says of each arm that it knows whether it is live.
 
-        def sides(row: int) -> dict[str, Any]:
-            return {"base": counts(*totals[row, _BASE]), "lifted": counts(*totals[row, _LIFTED])}
+        Retired arms go first and live ones last; among equals, those not shown for longest.
+        """
+        size = len(self.ids)
+        if size > KEPT_ARMS:
+            standing = np.fromiter(map(pool.get, self.ids, repeat(0.5)), np.float64, size)
+            order = np.lexsort((self.last_ms[:size], standing))
+            self.dropped += self.totals[order[:-KEPT_ARMS]].sum(0)
+            kept = np.sort(order[-KEPT_ARMS:])
+            self.ids = list(map(self.ids.__getitem__, kept.tolist()))
+            self._lay_out(kept, CROWDED_ARMS)
 
-        shown = totals[..., SHOWN].sum(1)
-        rows = sorted(np.flatnonzero(shown[:OTHER]).tolist(), key=lambda row: (-shown[row], self.labels[row]))
-        arms = [
-            {"id": self.labels[row], **sides(row), **{name: part[row] for name, part in ratios.items()}}
-            for row in rows
-        ]
-        return {"arms": arms, "other_arms": sides(OTHER)}
+    def _lay_out(self, rows: Ints, room: int) -> None:
+        for name in _BY_ROW:
+            old = getattr(self, name)
+            new = np.zeros((room, *old.shape[1:]), old.dtype)
+            np.take(old, rows, 0, new[: len(rows)], "clip")
+            setattr(self, name, new)
+        self._index = None
+
+    def _rows(self, keys: Hashes) -> Ints:
+        if self._index is None:
+            self._index = np.full(4 << len(self.keys).bit_length(), -1)
+            _insert(self._index, self.keys, 0, len(self.ids))
+        return _find(self._index, self.keys, keys)
 
 
 @njit(cache=True)
-def _find(known: Hashes, keys: Hashes) -> Ints:
-    """The row of each key, by way of an open-addressed index that is at most a quarter full."""
-    size = 4 * MAX_ARMS
-    index = np.empty(size, np.int64)
-    index[:] = OTHER
-    for row in range(MAX_ARMS):
-        if known[row]:
-            at = np.int64(known[row] >> np.uint64(32)) % size
-            while index[at] != OTHER:
-                at = (at + 1) % size
-            index[at] = row
+def _place(index: Ints, known: Hashes, key: np.uint64) -> int:
+    """Where the open-addressed index has this key's row, or would have."""
+    last = len(index) - 1
+    at = np.int64(key >> np.uint64(32)) & last
+    while index[at] >= 0 and known[index[at]] != key:
+        at = (at + 1) & last
+    return int(at)
+
+
+@njit(cache=True)
+def _insert(index: Ints, known: Hashes, first: int, last: int) -> None:
+    for row in range(first, last):
+        index[_place(index, known, known[row])] = row
+
+
+@njit(cache=True)
+def _find(index: Ints, known: Hashes, keys: Hashes) -> Ints:
     rows = np.empty(len(keys), np.int64)
     for slot in range(len(keys)):
-        at = np.int64(keys[slot] >> np.uint64(32)) % size
-        while index[at] != OTHER and known[index[at]] != keys[slot]:
-            at = (at + 1) % size
-        rows[slot] = index[at]
+        rows[slot] = index[_place(index, known, keys[slot])]
     return rows
 
 
 @njit(cache=True)
-def _add(sums: Floats, rows: Ints, users: Hashes, buckets: Ints, slots: Ints, rewards: Floats) -> None:
+def _add(
+    totals: Floats,
+    sums: Floats,
+    rows: Ints,
+    users: Hashes,
+    sides: Ints,
+    weights: Floats,
+    slots: Ints,
+    rewards: Floats,
+) -> None:
     first = 0
-    for outcome in range(len(users)):
-        if buckets[outcome] <= DEPLOY:
-            side = _BASE if buckets[outcome] == HOLDOUT else _LIFTED
-            group = users[outcome] % np.uint64(_GROUPS)
-            for slot in range(first, first + slots[outcome]):
-                sums[rows[slot], side, group, SHOWN] += 1
-                sums[rows[slot], side, group, REWARD] += rewards[slot]
-        first += slots[outcome]
+    for visit in range(len(users)):
+        side, group = sides[visit], users[visit] % np.uint64(_GROUPS)
+        if side >= 0:
+            for slot in range(first, first + slots[visit]):
+                totals[rows[slot], side, SHOWN] += 1
+                totals[rows[slot], side, REWARD] += rewards[slot]
+                sums[rows[slot], side, group, SHOWN] += weights[visit]
+                sums[rows[slot], side, group, REWARD] += weights[visit] * rewards[slot]
+        first += slots[visit]

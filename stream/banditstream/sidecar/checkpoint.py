@@ -1,20 +1,22 @@
-"""The sidecar's whole state as one Kafka record: a line of JSON, then a NumPy archive of plain arrays.
+"""The sidecar's whole state as bytes: a line of JSON, then a ZIP of plain arrays and JSON values.
 
-The counts and the offsets that they reach are in the same record, so they cannot disagree.
+The counts and the offsets that they reach are together, so they cannot disagree.
 """
 
 import io
 import zipfile
 import zlib
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from banditstream.errors import InputError
-from banditstream.sidecar.relative import Shares
-from banditstream.sidecar.tally import Tally
+from banditstream.sidecar.migration import from_format_1
+from banditstream.sidecar.placement import Placement
 
 VERSION = 2
+_DAMAGED = (ValueError, KeyError, EOFError, msgspec.DecodeError, zipfile.BadZipFile, zlib.error)
 
 
 class Gap(msgspec.Struct):
@@ -38,32 +40,40 @@ class _Version(msgspec.Struct):
 
 class _Header(_Version):
     progress: Progress
-    shares: Shares | None
-    labels: list[str | None]
+    placements: list[str] = []
 
 
-def dump(tally: Tally, progress: Progress) -> bytes:
-    archive = io.BytesIO()
-    np.savez_compressed(archive, allow_pickle=False, **tally.arrays())
-    header = _Header(VERSION, progress, tally.lift.shares, tally.arms.labels)
-    return msgspec.json.encode(header) + b"\n" + archive.getvalue()
+def dump(placements: dict[str, Placement], progress: Progress) -> bytes:
+    stored = io.BytesIO()
+    with zipfile.ZipFile(stored, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        plain = {}
+        for number, placement in enumerate(placements.values()):
+            for name, value in placement.state(f"{number}.").items():
+                if isinstance(value, np.ndarray):
+                    with archive.open(f"{name}.npy", "w") as entry:
+                        np.save(entry, value, allow_pickle=False)
+                else:
+                    plain[name] = value
+        archive.writestr("values.json", msgspec.json.encode(plain))
+    return msgspec.json.encode(_Header(VERSION, progress, list(placements))) + b"\n" + stored.getvalue()
 
 
-def restore(checkpoint: bytes) -> tuple[Tally, Progress]:
-    """Raises `InputError` if the record is damaged, or is from a newer release."""
+def restore(checkpoint: bytes) -> tuple[dict[str, Placement], Progress]:
+    """Raises `InputError` if the checkpoint is damaged, or is from a newer release."""
     line, _, archive = checkpoint.partition(b"\n")
     try:
         version = msgspec.json.decode(line, type=_Version).v
         if version <= VERSION:
             header = msgspec.json.decode(line, type=_Header)
-            tally = Tally(header.shares)
-            tally.arms.labels = header.labels
             with np.load(io.BytesIO(archive), allow_pickle=False) as stored:
-                for name, array in tally.arrays().items():
-                    old = stored[name]
-                    # Format 1 had fewer buckets, and the new ones come last.
-                    array[tuple(map(slice, old.shape)) if version == 1 else ...] = old
-            return tally, header.progress
-    except (ValueError, KeyError, EOFError, msgspec.DecodeError, zipfile.BadZipFile, zlib.error) as error:
+                values: dict[str, Any] = dict(stored)
+            if version == 1:
+                return {"": from_format_1(msgspec.json.decode(line), values)}, header.progress
+            values |= msgspec.json.decode(values["values.json"])
+            placements = {name: Placement() for name in header.placements}
+            for number, placement in enumerate(placements.values()):
+                placement.load(values, f"{number}.")
+            return placements, header.progress
+    except _DAMAGED as error:
         raise InputError(f"the checkpoint is damaged ({error})") from None
     raise InputError(f"the checkpoint has format {version} and this release reads {VERSION}: upgrade")

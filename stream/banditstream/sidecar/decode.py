@@ -1,8 +1,8 @@
-"""Outcome records to columns. Only a batch that holds a bad record is gone through one by one."""
+"""Outcome records to columns, a whole batch at a time. Bad records are found by halving it."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, compress
+from operator import length_hint, not_
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,85 +10,146 @@ import numpy as np
 
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
-from banditstream.formats.decisions import BUCKETS, part_of_decision
+from banditstream.formats.decisions import BUCKETS, SHADOW, part_of_decision
 from banditstream.formats.events import parse_time
 from banditstream.formats.text import Text, json_column
-from banditstream.sidecar.relative import MAX_REWARD, hash_users
+from banditstream.sidecar.visits import (
+    MAX_REWARD,
+    Estimates,
+    Split,
+    Visits,
+    checked_split,
+    hash_users,
+    nameless,
+)
 
-_FIELDS = ("id", "user", "ts", "bucket", "arms", "rewards", "excluded")
-_decode = msgspec.json.Decoder(part_of_decision(*_FIELDS)).decode
+_NEEDED = ("id", "user", "ts", "placement", "bucket", "arms", "rewards", "excluded")
+_LIVE = part_of_decision(*_NEEDED, raw=("split",))
+_SHADOW = part_of_decision(*_NEEDED, "propensities", "would_choose", raw=("split",))
+_DECODERS = {kind: msgspec.json.Decoder(kind).decode for kind in (_LIVE, _SHADOW)}
+_decode_split = msgspec.json.Decoder(part_of_decision("split").__annotations__["split"]).decode
 _CODES = {name: code for code, name in enumerate(BUCKETS)}
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError, InputError)
+_LEAST_PROPENSITY = 1e-12
+_Fields = dict[str, list[Any]]
 
 
 class Columns(NamedTuple):
-    """Outcomes that count. The first five have a row an outcome, the last two a row a slot."""
+    """Outcomes that count. `visits` and `ts` have a row an outcome, the others a row a slot."""
 
-    users: Hashes  # of the impression's id where there is no user, as for buckets
+    visits: Visits
     ts: Ints
-    buckets: Ints
-    slots: Ints
-    rewards: Floats
     arms: Text
     slot_rewards: Floats
 
 
-class Decoded(NamedTuple):
-    parts: list[Columns]  # none of them empty
-    excluded: Counter[str]
-    unreadable: list[str]  # a cause for each
+class Part(NamedTuple):
+    """The outcomes of one placement, which is `""` for those that name none."""
+
+    placement: str
+    excluded: list[str | None]  # of every outcome, in order
+    columns: Columns | None
 
 
-def decode(values: Sequence[bytes | None], earliest_ms: int, latest_ms: int) -> Decoded:
-    """Never raises. A record whose `ts` is outside the two times is unreadable."""
-    try:
-        return _decoded(values, earliest_ms, latest_ms)
-    except _UNREADABLE:
-        pass
-    good, causes = [], []
-    for value in values:
+class Decoder(NamedTuple):
+    """A record whose `ts` is outside the two times is unreadable. `split` serves records that have none."""
+
+    earliest_ms: int
+    latest_ms: int
+    split: Split | None
+
+    def decode(self, values: Sequence[bytes | None]) -> tuple[list[Part], list[str]]:
+        """The parts, and a cause for each unreadable record. Never raises."""
         try:
-            _decoded([value], earliest_ms, latest_ms)
-            good.append(value)
+            return self._parts(values), []
+        except _UNREADABLE:
+            causes = self._causes(values)
+        return self._parts(list(compress(values, map(not_, causes)))), list(filter(None, causes))
+
+    def _causes(self, values: Sequence[bytes | None]) -> list[str | None]:
+        try:
+            self._parts(values)
         except _UNREADABLE as error:
-            causes.append(str(error))
-    return _decoded(good, earliest_ms, latest_ms)._replace(unreadable=causes)
+            half = len(values) // 2
+            return self._causes(values[:half]) + self._causes(values[half:]) if half else [str(error)]
+        return [None] * len(values)
+
+    def _parts(self, values: Sequence[Any]) -> list[Part]:
+        if not values:
+            return []
+        if not all(values):
+            raise InputError("the value is null or empty")
+        fields = _fields(values, _SHADOW if b'"would_choose"' in values[0] else _LIVE)
+        if "would_choose" not in fields and "shadow" in set(fields["bucket"]):
+            fields = _fields(values, _SHADOW)
+        placements, which = _distinct(fields["placement"])
+        if len(placements) == 1:
+            return [self._part(placements[0], fields)]
+        order = np.argsort(which, kind="stable")
+        groups = np.split(order, np.bincount(which).cumsum()[:-1])
+        return [self._part(name, _take(fields, rows)) for name, rows in zip(placements, groups, strict=True)]
+
+    def _part(self, placement: str | None, fields: _Fields) -> Part:
+        excluded = fields["excluded"]
+        if any(excluded):
+            fields = _take(fields, np.flatnonzero(list(map(not_, excluded))))
+        return Part(placement or "", excluded, self._columns(fields) if fields["id"] else None)
+
+    def _columns(self, fields: _Fields) -> Columns:
+        try:
+            buckets = _small_ints(map(_CODES.__getitem__, fields["bucket"]))
+            slots = _small_ints(map(len, fields["arms"]))
+            fitting = slots.all() and np.array_equal(slots, _small_ints(map(len, fields["rewards"])))
+        except (KeyError, TypeError, ValueError):
+            fitting = False
+        if not fitting:
+            raise InputError("an outcome needs a `bucket`, 1 to 255 `arms`, and as many `rewards`")
+        slot_rewards = np.fromiter(chain.from_iterable(fields["rewards"]), np.float64, slots.sum())
+        if np.abs(slot_rewards).max() > MAX_REWARD:
+            raise InputError(f"a reward is beyond ±{MAX_REWARD:g}")
+        ts = _times(fields["ts"])
+        if ts.min() < self.earliest_ms or ts.max() > self.latest_ms:
+            raise InputError("`ts` is in the future, or is not in epoch milliseconds")
+        written, split_of = _distinct(fields["split"], bytes)
+        visits = Visits(
+            _users(fields),
+            buckets,
+            _by_visit(slot_rewards, slots),
+            slots,
+            fields["id"],
+            [checked_split(_decode_split(each)) or self.split for each in written],
+            split_of,
+            _estimates(fields, buckets, slots) if "would_choose" in fields else None,
+        )
+        return Columns(visits, ts, json_column(list(chain.from_iterable(fields["arms"]))), slot_rewards)
 
 
-def _decoded(values: Sequence[Any], earliest_ms: int, latest_ms: int) -> Decoded:
-    if not all(values):
-        raise InputError("the value is null or empty")
-    cells = list(chain.from_iterable(map(msgspec.structs.astuple, map(_decode, values))))
-    *fields, causes = (cells[first :: len(_FIELDS)] for first in range(len(_FIELDS)))
-    excluded = Counter(filter(None, causes))
-    if excluded:
-        counted = [not cause for cause in causes]
-        fields = [list(compress(field, counted)) for field in fields]
-    ids, users, times, buckets, arms, rewards = fields
-    if not ids:
-        return Decoded([], excluded, [])
-    if not (all(buckets) and all(arms) and all(rewards)):
-        raise InputError("an outcome needs `bucket`, `arms` and `rewards`")
-    lengths = list(map(len, arms))
-    if lengths != list(map(len, rewards)):
-        raise InputError("`arms` and `rewards` differ in length")
-    slots = np.fromiter(lengths, np.int64, len(lengths))
-    slot_rewards = np.fromiter(chain.from_iterable(rewards), np.float64, slots.sum())
-    if np.abs(slot_rewards).max() > MAX_REWARD:
-        raise InputError(f"a reward is beyond ±{MAX_REWARD:g}")
-    ts = _times(times)
-    if ts.min() < earliest_ms or ts.max() > latest_ms:
-        raise InputError("`ts` is in the future, or is not in epoch milliseconds")
-    columns = Columns(
-        _users(users, ids),
-        ts,
-        np.fromiter(map(_CODES.__getitem__, buckets), np.int64, len(buckets)),
-        slots,
-        np.add.reduceat(slot_rewards, slots.cumsum() - slots),
-        json_column(list(map(str, chain.from_iterable(arms)))),
-        slot_rewards,
-    )
-    return Decoded([columns], excluded, [])
+def _fields(values: Sequence[bytes], kind: Any) -> _Fields:
+    cells = list(chain.from_iterable(map(msgspec.structs.astuple, map(_DECODERS[kind], values))))
+    names = kind.__struct_fields__
+    return {name: cells[first :: len(names)] for first, name in enumerate(names)}
+
+
+def _take(fields: _Fields, rows: Ints) -> _Fields:
+    listed = rows.tolist()
+    return {name: list(map(column.__getitem__, listed)) for name, column in fields.items()}
+
+
+def _distinct(values: list[Any], hashable: Any = None) -> tuple[list[Any], Ints]:
+    """The distinct values, and which of them each is."""
+    if values.count(values[0]) == len(values):
+        return values[:1], np.zeros(len(values), np.int64)
+    values = list(map(hashable, values)) if hashable else values
+    numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    return list(numbers), np.fromiter(map(numbers.__getitem__, values), np.int64, len(values))
+
+
+def _small_ints(values: Any) -> Ints:
+    return np.frombuffer(bytes(values), np.uint8).astype(np.int64)
+
+
+def _by_visit(values: Floats, slots: Ints) -> Floats:
+    return values if len(values) == len(slots) else np.add.reduceat(values, slots.cumsum() - slots)
 
 
 def _times(times: list[Any]) -> Ints:
@@ -100,10 +161,30 @@ def _times(times: list[Any]) -> Ints:
         return np.fromiter(map(parse_time, times), np.int64, len(times))
 
 
-def _users(users: list[Any], ids: list[Any]) -> Hashes:
-    column = json_column(users)
+def _users(fields: _Fields) -> Hashes:
+    """A visit with no user is a user of its own."""
+    column = json_column(fields["user"])
     hashes = hash_users(column)
-    nameless = column.data[column.starts[:-1]] == ord("n")
-    if nameless.any():
-        hashes[nameless] = hash_users(json_column(ids))[nameless]
+    if len(rows := nameless(column)):
+        hashes[rows] = hash_users(json_column(fields["id"]))[rows]
     return hashes
+
+
+def _estimates(fields: _Fields, buckets: Ints, slots: Ints) -> Estimates | None:
+    """Each slot is weighed by itself, as if its reward did not depend on the other slots."""
+    usable = buckets == SHADOW
+    for name in ("propensities", "would_choose"):
+        usable &= np.fromiter(map(length_hint, fields[name]), np.int64, len(slots)) == slots
+    rows = np.flatnonzero(usable)
+    if not len(rows):
+        return None
+
+    def by_slot(name: str) -> list[Any]:
+        return list(chain.from_iterable(compress(fields[name], usable.tobytes())))
+
+    odds, slots = np.array(by_slot("propensities"), np.float64), slots[rows]
+    agree = hash_users(json_column(by_slot("arms"))) == hash_users(json_column(by_slot("would_choose")))
+    weights = agree / np.where(odds >= _LEAST_PROPENSITY, odds, np.nan)
+    mean, earned = _by_visit(weights, slots) / slots, _by_visit(weights * by_slot("rewards"), slots)
+    known = np.isfinite(mean)
+    return Estimates(rows[known], mean[known], earned[known])

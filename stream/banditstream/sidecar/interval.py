@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from banditstream.arrays import Floats, Ints
+from banditstream.sidecar.visits import REWARD, SHOWN
 
-SHOWN, REWARD = 0, 1
 MIN_CLICKING_GROUPS = 10
 _ERROR_RATE = 0.05
 _WIDEST_MARGIN = 100  # an interval wider than this factor either way says nothing

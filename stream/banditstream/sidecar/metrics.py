@@ -1,74 +1,75 @@
 """The report as Prometheus metrics. Arms are left out: their ids would be labels without bound."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-ALARMS = (
-    "sample_ratio",
-    "clicks_stopped",
-    "outcomes_stopped",
-    "outcomes_missed",
-    "kafka_unreachable",
-    "checkpoint_failing",
-)
-_BY_WINDOW = {
-    "ctr": ("ctr", "Reward per impression"),
-    "relative_ctr": ("relative_ctr", "CTR over the holdout's; absent with too little data"),
-    "low": ("relative_ctr_low", "Lower end of the 95% interval of relative CTR"),
-    "high": ("relative_ctr_high", "Upper end of the 95% interval of relative CTR"),
+_OF_A_PLACEMENT = ("loss", "sample_ratio", "clicks_stopped", "outcomes_excluded", "outcomes_stopped")
+ALARMS = (*_OF_A_PLACEMENT, "outcomes_missed", "kafka_unreachable", "checkpoint_failing")
+_RATIO = {
+    "relative_ctr": ("", "{}; absent with too little data"),
+    "low": ("_low", "Lower end of the 95% interval of {}"),
+    "high": ("_high", "Upper end of the 95% interval of {}"),
 }
+_Family = tuple[str, str, str, list[str], dict[Any, Any]]  # type, name, meaning, labels, values
 
 
 class ReportMetrics(Collector):
-    def __init__(self, report: dict[str, Any]) -> None:
-        self._report = report
+    """One report a placement. The first is that of no placement, whose series have no such label."""
+
+    def __init__(self, reports: Sequence[dict[str, Any]]) -> None:
+        self._reports = reports
 
     def collect(self) -> Iterator[Metric]:
-        report, status = self._report, self._report["sidecar"]
-        raised = {alarm["name"] for alarm in report["alarms"]}
-        yield _gauge("alarm", "1 while the alarm is raised", ["name"], {(n,): n in raised for n in ALARMS})
-        if not status["restored"]:
-            return  # zeros would look like a reset of every counter
-        buckets = report["buckets"].items()
-        impressions = {(name,): each["impressions"] for name, each in buckets}
-        yield _counter("impressions", "Outcomes counted", ["bucket"], impressions)
-        # A gauge, because rewards may be negative.
-        yield _gauge(
-            "clicks", "Sum of rewards", ["bucket"], {(name,): each["clicks"] for name, each in buckets}
-        )
-        yield _gauge(
-            "users", "Distinct users", ["bucket"], {(name,): each["users"] for name, each in buckets}
-        )
-        windows = {"all": report, **report["windows"]}
-        for key, (name, meaning) in _BY_WINDOW.items():
-            values = {
-                (bucket, window): figures.get(key)
-                for window, part in windows.items()
-                for bucket, figures in part["buckets"].items()
-            }
-            yield _gauge(name, meaning, ["bucket", "window"], values)
-        skipped = {(cause,): count for cause, count in report["excluded"].items()}
-        skipped["unreadable",] = report["unreadable"]
-        yield _counter("skipped", "Outcomes read but not counted in CTR", ["cause"], skipped)
-        yield _counter("missed", "Offsets that expired before they were read", [], {(): status["missed"]})
-        yield _gauge("lag", "Offsets of the outcomes topic still to read", [], {(): status["lag"]})
-        last = status["last_intake"] and status["last_intake"] / 1000
-        yield _gauge("last_outcome_timestamp_seconds", "When an outcome was last read", [], {(): last})
+        families: dict[str, Metric] = {}
+        for report in self._reports:
+            common = {"placement": report["placement"]} if report["placement"] else {}
+            for kind, name, meaning, labels, values in _families(report):
+                family = families.setdefault(name, Metric(f"banditstream_sidecar_{name}", meaning, kind))
+                sample = family.name + "_total" * (kind == "counter")
+                for key, value in values.items():
+                    if value is not None:
+                        family.add_sample(sample, dict(zip(labels, key, strict=True)) | common, float(value))
+        yield from families.values()
 
 
-def _gauge(name: str, meaning: str, labels: list[str], values: dict[Any, Any]) -> Metric:
-    return _fill(GaugeMetricFamily(f"banditstream_sidecar_{name}", meaning, labels=labels), values)
+def _families(report: dict[str, Any]) -> Iterator[_Family]:
+    status, raised = report["sidecar"], {alarm["name"] for alarm in report["alarms"]}
+    alarms = _OF_A_PLACEMENT if report["placement"] else ALARMS
+    yield (
+        "gauge",
+        "alarm",
+        "1 while the alarm is raised",
+        ["name"],
+        {(name,): name in raised for name in alarms},
+    )
+    if not report["placement"]:
+        yield "gauge", "lag", "Offsets of the outcomes topic still to read", [], {(): status["lag"]}
+    if not status["restored"]:
+        return  # zeros would look like a reset of every counter
 
+    def by_bucket(key: str) -> dict[Any, Any]:
+        return {(name,): figures[key] for name, figures in report["buckets"].items()}
 
-def _counter(name: str, meaning: str, labels: list[str], values: dict[Any, Any]) -> Metric:
-    return _fill(CounterMetricFamily(f"banditstream_sidecar_{name}", meaning, labels=labels), values)
-
-
-def _fill(family: GaugeMetricFamily | CounterMetricFamily, values: dict[Any, Any]) -> Metric:
-    for labels, value in values.items():
-        if value is not None:
-            family.add_metric(labels, float(value))
-    return family
+    yield "counter", "impressions", "Outcomes counted", ["bucket"], by_bucket("impressions")
+    yield "gauge", "clicks", "Sum of rewards, which may be negative", ["bucket"], by_bucket("clicks")
+    yield "gauge", "users", "Distinct users", ["bucket"], by_bucket("users")
+    windows, labels = {"all": report, **report["windows"]}, ["bucket", "window"]
+    figures = {
+        (name, window): each for window, part in windows.items() for name, each in part["buckets"].items()
+    }
+    yield "gauge", "ctr", "Reward per impression", labels, {key: each["ctr"] for key, each in figures.items()}
+    controlled = {key: each.get("vs_control", {}) for key, each in figures.items()}
+    for name, base, ratios in (("relative_ctr", "holdout", figures), ("vs_control", "control", controlled)):
+        for part, (suffix, meaning) in _RATIO.items():
+            values = {key: each.get(part) for key, each in ratios.items()}
+            yield "gauge", name + suffix, meaning.format(f"CTR over the {base}'s"), labels, values
+    skipped = {(cause,): count for cause, count in report["excluded"].items()}
+    skipped["unreadable",] = report["unreadable"]
+    yield "counter", "skipped", "Outcomes read but not counted in CTR", ["cause"], skipped
+    last = status["last_intake"] and status["last_intake"] / 1000
+    yield "gauge", "last_outcome_timestamp_seconds", "When an outcome was last read", [], {(): last}
+    if not report["placement"]:
+        yield "counter", "missed", "Offsets that expired before they were read", [], {(): status["missed"]}

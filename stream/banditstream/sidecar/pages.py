@@ -7,49 +7,81 @@ from functools import partial
 from importlib.resources import files
 from typing import Any
 
-import orjson
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from banditstream.errors import InputError
+from banditstream.sidecar.arm_list import ArmQuery
 from banditstream.sidecar.metrics import ReportMetrics
-from banditstream.web import TEXT, Response, Routes
+from banditstream.sidecar.state import State
+from banditstream.web import TEXT, Response, Routes, WithQuery
 
 _FRESH_S = 0.25
+_STARTING_S = 15.0
 _FILES = {
     "/": ("index.html", "text/html"),
     "/dashboard.css": ("dashboard.css", "text/css"),
     "/dashboard.js": ("dashboard.js", "text/javascript"),
+    "/arms.js": ("arms.js", "text/javascript"),
+    "/text.js": ("text.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
     "/uplot.css": ("uplot/uPlot.min.css", "text/css"),
     "/uplot.js": ("uplot/uPlot.iife.min.js", "text/javascript"),
 }
 
 
-class _Recent:
-    """One report serves all the requests of a moment, so that viewers cannot starve the intake."""
+class _Asked(ArmQuery, frozen=True):
+    placement: str = ""
+    wait: bool = True
 
-    def __init__(self, make: Callable[[], dict[str, Any]]) -> None:
-        self._make = make
+
+class _Reports:
+    """One answer serves all the like requests of a moment, so that viewers cannot starve the intake."""
+
+    def __init__(self, state: State, now_ms: Callable[[], int]) -> None:
+        self._state, self._now_ms = state, now_ms
         self._lock = threading.Lock()
-        self._report: dict[str, Any] = {}
-        self._expires = 0.0
+        self._started = time.monotonic()
+        self._answers: dict[_Asked, tuple[float, dict[str, Any]]] = {}
 
-    def __call__(self) -> dict[str, Any]:
+    def report(self, asked: _Asked) -> dict[str, Any]:
+        """Just after a start, this waits a little for the totals rather than answer without them."""
+        state = self._state
+        while asked.wait and not state.outage and time.monotonic() < self._started + _STARTING_S:
+            if state.restored.wait(0.05):
+                break
         with self._lock:
-            if time.monotonic() >= self._expires:
-                self._report = self._make()
-                self._expires = time.monotonic() + _FRESH_S
-            return self._report
+            now = time.monotonic()
+            self._answers = {key: each for key, each in self._answers.items() if each[0] > now}
+            if asked not in self._answers:
+                report = state.report(self._now_ms(), asked.placement, asked)
+                if not report["sidecar"]["restored"]:
+                    return report
+                self._answers[asked] = time.monotonic() + _FRESH_S, report
+            return self._answers[asked][1]
+
+    def as_json(self, query: dict[str, str]) -> Response:
+        try:
+            asked = msgspec.convert(query, _Asked, strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(str(error)) from None
+        return Response(200, "application/json", msgspec.json.encode(self.report(asked)))
+
+    def as_metrics(self) -> Response:
+        first = self.report(_Asked(limit=0))
+        named = [self.report(_Asked(limit=0, placement=name)) for name in first["placements"] if name]
+        return Response(200, CONTENT_TYPE_LATEST, generate_latest(ReportMetrics([first, *named])))
 
 
-def routes(
-    report: Callable[[], dict[str, Any]], alive: Callable[[], bool], ready: Callable[[], bool]
-) -> Routes:
-    recent = _Recent(report)
+def routes(state: State, now_ms: Callable[[], int], alive: Callable[[], bool]) -> Routes:
+    reports = _Reports(state, now_ms)
     return {
-        "/report": lambda: Response(200, "application/json", orjson.dumps(recent())),
-        "/metrics": lambda: Response(200, CONTENT_TYPE_LATEST, generate_latest(ReportMetrics(recent()))),
+        "/report": WithQuery(reports.as_json),
+        "/metrics": reports.as_metrics,
         "/healthz": lambda: _health(alive(), b"the intake loop is stuck\n"),
-        "/readyz": lambda: _health(ready(), b"not reading outcomes; /report has the cause\n"),
+        "/readyz": lambda: _health(
+            state.connected and state.restored.is_set(), b"not up to date; /report has the cause\n"
+        ),
         **{path: partial(_file, *entry) for path, entry in _FILES.items()},
     }
 

@@ -6,28 +6,33 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from banditstream.arrays import Floats, Hashes, Ints
-from banditstream.formats.decisions import BUCKETS, DEPLOY, HOLDOUT, LEARN, SHADOW
-from banditstream.sidecar.arms import MAX_ARMS, OTHER
-from banditstream.sidecar.decode import Columns
-from banditstream.sidecar.interval import REWARD, SHOWN, ratio
+from banditstream.arrays import Floats, Ints
+from banditstream.formats.decisions import BUCKETS, CONTROL, DEPLOY, HOLDOUT, LEARN
+from banditstream.sidecar import caps
+from banditstream.sidecar.figures import paired
+from banditstream.sidecar.stored import Stored
+from banditstream.sidecar.visits import POOLED, SHOWN, SIDES, Entries, Visits, add
 
-_GROUPS = 64
+GROUPS = 64
+COLUMNS = 513  # for the arms that may be charted; column 0 is all the others
 _CHARTED_ARMS = 24
 
 
-class Periods:
+class Periods(Stored):
     """`count` periods that end with the newest outcome's.
 
     Periods that `stretch` double in width to hold all time; others drop the oldest. Either way the
     sums do not depend on the order in which outcomes arrive.
     """
 
+    STORED = ("frame", "totals", "sums", "shown")
+
     def __init__(self, width_ms: int, count: int, *, stretch: bool = False) -> None:
         self._stretch = stretch
         self.frame = np.array([width_ms, 0], np.int64)  # the width, and the number of the first period
-        self.sums = np.zeros((count, len(BUCKETS), _GROUPS, 2))  # without shadow traffic
-        self.shown = np.zeros((count, MAX_ARMS + 1))  # by row of the arm table, where the model chose
+        self.totals = np.zeros((count, len(BUCKETS), 5))
+        self.sums = np.zeros((count, GROUPS, SIDES, 2))
+        self.shown = np.zeros((count, COLUMNS))  # where the model chose
 
     def cover(self, oldest_ms: int, newest_ms: int) -> None:
         """Move or widen the periods for outcomes, past and coming, that span these times."""
@@ -40,68 +45,70 @@ class Periods:
         if (width, first) == (old_width, old_first):
             return
         targets = (old_first + np.arange(count)) * old_width // width - first
-        for array in (self.sums, self.shown):
+        for array in (self.totals, self.sums, self.shown):
             before = array.copy()
             array[:] = 0
             for source in np.flatnonzero((targets >= 0) & (targets < count)).tolist():
                 array[targets[source]] += before[source]
         self.frame[:] = width, first
 
-    def add(self, columns: Columns, arm_rows: Ints, emptied_rows: Ints) -> None:
-        """Call `cover` first. The rows are those that `ArmTable.add` returned."""
-        if len(emptied_rows):
-            self.shown[:, OTHER] += self.shown[:, emptied_rows].sum(1)
-            self.shown[:, emptied_rows] = 0
-        periods = columns.ts // self.frame[0] - self.frame[1]
-        _add(self.sums, periods, columns.users, columns.buckets, columns.rewards)
-        _add_arms(self.shown, periods, columns.buckets, columns.slots, arm_rows)
+    def add(self, visits: Visits, added: Entries, ts: Ints, trust: Floats, columns: Ints) -> None:
+        """Call `cover` first. `columns` has each slot's column, or -1 where the model did not choose."""
+        periods = ts // self.frame[0] - self.frame[1]
+        add(self.totals, self.sums, periods, visits, added, trust)
+        _add_shown(self.shown, periods, visits.slots, columns)
 
     @property
     def start_ms(self) -> int:
         return int(self.frame.prod())
 
-    def chart(self, labels: Sequence[str | None], newest_ms: int) -> dict[str, Any]:
+    def capped_sums(self) -> Floats:
+        """Capped once more, for an outlier that came before there was anything to hold it against."""
+        sums: Floats = self.sums * caps.weights(self.sums[:, :, POOLED].sum(0))[:, None, None]
+        return sums
+
+    def largest_columns(self) -> list[int]:
+        weight = self._shares()[:, 1:].sum(0)
+        return [at + 1 for at in np.argsort(-weight)[:_CHARTED_ARMS].tolist() if weight[at]]
+
+    def chart(self, ids: Sequence[str | None], newest_ms: int) -> dict[str, Any]:
         """Series with a point at the end of each period, from the first that has traffic.
 
         Relative CTR is cumulative from the first point. Arms' shares are each period's own.
         """
-        busy = np.flatnonzero(self.sums[..., SHOWN].sum((1, 2)))
+        busy = np.flatnonzero(self.totals[..., SHOWN].sum(1))
         skipped = busy[0] if len(busy) else len(self.sums)
         ends = self.start_ms + (np.arange(skipped, len(self.sums)) + 1) * self.frame[0]
-        so_far = self.sums[skipped:].cumsum(0)
-        buckets = {
-            BUCKETS[code]: ratio(so_far[:, code], so_far[:, HOLDOUT]).fields()
-            for code in (LEARN, DEPLOY)
-            if so_far[-1:, code].any()
-        }
-        shown = self.shown[skipped:]
-        shares = shown / np.maximum(shown.sum(1, keepdims=True), 1)
-        weight = shares[:, :OTHER].sum(0)
-        largest = [row for row in np.argsort(-weight)[:_CHARTED_ARMS].tolist() if weight[row]]
+        so_far, seen = self.capped_sums()[skipped:].cumsum(0), self.totals[..., SHOWN].sum(0)
+
+        def against(base: int, codes: Sequence[int]) -> dict[str, Any]:
+            return {
+                BUCKETS[code]: paired(so_far, code, base).fields()
+                for code in codes
+                if seen[code] and seen[base]
+            }
+
+        shares = self._shares()[skipped:]
         # In order of appearance, so that a stacked chart keeps its layers as it updates.
-        largest.sort(key=lambda row: (np.argmax(shares[:, row] > 0), labels[row]))
+        largest = sorted(self.largest_columns(), key=lambda at: (np.argmax(shares[:, at] > 0), ids[at]))
         return {
             "ts": np.minimum(ends, newest_ms + 1).tolist(),
-            "buckets": buckets,
-            "shown": shown.sum(1).astype(int).tolist(),
-            "arms": [{"id": labels[row], "share": shares[:, row].round(4).tolist()} for row in largest],
+            "buckets": against(HOLDOUT, (LEARN, DEPLOY, CONTROL)),
+            "vs_control": against(CONTROL, (LEARN, DEPLOY)),
+            "shown": self.shown[skipped:].sum(1).astype(int).tolist(),
+            "arms": [{"id": ids[at], "share": shares[:, at].round(4).tolist()} for at in largest],
         }
 
-
-@njit(cache=True)
-def _add(sums: Floats, periods: Ints, users: Hashes, buckets: Ints, rewards: Floats) -> None:
-    for row in range(len(users)):
-        if periods[row] >= 0 and buckets[row] != SHADOW:
-            group = users[row] % np.uint64(_GROUPS)
-            sums[periods[row], buckets[row], group, SHOWN] += 1
-            sums[periods[row], buckets[row], group, REWARD] += rewards[row]
+    def _shares(self) -> Floats:
+        shares: Floats = self.shown / np.maximum(self.shown.sum(1, keepdims=True), 1)
+        return shares
 
 
 @njit(cache=True)
-def _add_arms(shown: Floats, periods: Ints, buckets: Ints, slots: Ints, arm_rows: Ints) -> None:
+def _add_shown(shown: Floats, periods: Ints, slots: Ints, columns: Ints) -> None:
     first = 0
     for row in range(len(periods)):
-        if periods[row] >= 0 and (buckets[row] == LEARN or buckets[row] == DEPLOY):
+        if periods[row] >= 0 and columns[first] >= 0:
             for slot in range(first, first + slots[row]):
-                shown[periods[row], arm_rows[slot]] += 1
+                shown[periods[row], columns[slot]] += 1
         first += slots[row]

@@ -3,12 +3,16 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import structlog
 
 from banditstream import web
-from banditstream.kafka.outcomes import Outage, OutcomeLink, OutOfRange
+from banditstream.errors import InputError
+from banditstream.formats import events
+from banditstream.kafka.checkpoints import Checkpoints
+from banditstream.kafka.outcomes import Outage, OutcomeLink, OutOfRange, read_all
 from banditstream.settings import Settings
 from banditstream.sidecar import pages
 from banditstream.sidecar.state import State
@@ -20,6 +24,8 @@ _STUCK_AFTER_S = 120.0
 # A checkpoint only saves rereading, so they can be rare. The first few come quickly, so that a sidecar
 # which keeps being restarted still gets on.
 _FIRST_CHECKPOINT_S, _CHECKPOINT_EVERY_S = 0.5, 30.0
+# A large one waits until enough outcomes have come to pay for it, so what is written follows the events.
+_FREE_BYTES, _BYTES_AN_OUTCOME, _LONGEST_WAIT_S = 256_000, 40, 3600.0
 
 log = structlog.get_logger()
 
@@ -34,18 +40,70 @@ def run_sidecar(
     """
     state = State(settings)
     intake = _Intake(settings, state, stop)
-    routes = pages.routes(lambda: state.report(_now_ms()), intake.alive, lambda: state.connected)
+    routes = pages.routes(state, _now_ms, intake.alive)
     with closing(web.serve(routes, settings.sidecar.host, settings.sidecar.port)) as server:
         log.info("sidecar listening", url=server.url)
         intake.run(lambda: on_ready(server.url) if on_ready else None)
     log.info("sidecar stopped")
 
 
+class _Saver:
+    """Stores checkpoints, on a thread of its own so that a slow broker does not hold up the counting."""
+
+    def __init__(self, store: Checkpoints, state: State) -> None:
+        self._store, self._state = store, state
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[str | None] | None = None
+        self._offsets: dict[int, int] = {}
+        self._saved_at, self._every_s = time.monotonic(), _FIRST_CHECKPOINT_S
+        self._size = self._outcomes = 0
+
+    def load(self) -> None:
+        stored = self._store.load()
+        self._state.restore(*stored, _now_ms())
+        self._offsets, self._size = self._state.progress.offsets, len(stored.checkpoint or b"")
+
+    def step(self, outcomes: int) -> None:
+        self._outcomes += outcomes
+        if self._pending and not self._pending.done():
+            return
+        self._collect()
+        waited = time.monotonic() - self._saved_at
+        paid = self._size <= _FREE_BYTES + _BYTES_AN_OUTCOME * self._outcomes or self._state.save_error
+        if waited >= (self._every_s if paid else _LONGEST_WAIT_S):
+            self._save()
+
+    def forget_failure(self) -> None:
+        """For after an outage, which has an alarm of its own. The next step may try again."""
+        if self._pending or self._state.save_error:
+            self._pending, self._state.save_error, self._offsets, self._size = None, None, {}, 0
+
+    def finish(self) -> None:
+        self._collect()
+        self._save()
+        self._collect()
+        self._thread.shutdown()
+
+    def _save(self) -> None:
+        if self._state.progress.offsets != self._offsets or self._state.save_error:
+            checkpoint = self._state.checkpoint()
+            self._pending = self._thread.submit(self._store.save, checkpoint)
+            self._offsets, self._size, self._outcomes = self._state.progress.offsets, len(checkpoint), 0
+            self._saved_at, self._every_s = time.monotonic(), min(2 * self._every_s, _CHECKPOINT_EVERY_S)
+
+    def _collect(self) -> None:
+        if self._pending:
+            error, self._pending = self._pending.result(), None
+            if error and not self._state.save_error:
+                log.error("a checkpoint was not stored", cause=error)
+            self._state.save_error = error
+
+
 class _Intake:
     def __init__(self, settings: Settings, state: State, stop: threading.Event) -> None:
         self._settings, self._state, self._stop = settings, state, stop
-        self._beat = self._saved_at = time.monotonic()
-        self._checkpoint_every_s = _FIRST_CHECKPOINT_S
+        self._beat = time.monotonic()
+        self._saver = _Saver(Checkpoints(settings), state)
 
     def alive(self) -> bool:
         return time.monotonic() - self._beat < _STUCK_AFTER_S
@@ -70,12 +128,14 @@ class _Intake:
                     log.warning("cannot read outcomes; trying again", cause=str(outage))
                 state.outage, state.connected, state.lag = str(outage), False, None
                 self._stop.wait(_RETRY_AFTER_S)
+        if state.connected:
+            self._saver.finish()
 
     def _connect(self, link: OutcomeLink, refused: bool) -> None:
         state = self._state
         partitions = link.partitions()
-        if not state.restored:
-            state.restore(*link.load(), _now_ms())
+        if not state.loaded:
+            self._saver.load()
         state.align({each: link.bounds(each) for each in partitions}, _now_ms(), refused=refused)
         link.assign(state.progress.offsets)
         # After an outage, connecting proves too little: the fault may lie in the reading.
@@ -84,13 +144,14 @@ class _Intake:
 
     def _reading(self) -> None:
         state = self._state
+        if state.outage:
+            self._saver.forget_failure()
         state.outage, state.connected = None, True
         log.info("reading outcomes", topic=state.progress.topic, partitions=len(state.progress.offsets))
 
     def _follow(self, link: OutcomeLink) -> None:
         """Returns on a stop, or when the topic's partitions change."""
         state = self._state
-        saved: dict[int, int] = {}
         probed_at = time.monotonic()
         while not self._stop.is_set():
             values, offsets = link.read(_READ_WAIT_S)
@@ -98,24 +159,32 @@ class _Intake:
                 self._reading()
             state.take(values, offsets, _now_ms())
             state.lag = link.lag(state.progress.offsets)
+            if state.crowded:
+                state.make_room(self._pool())
+            self._saver.step(len(values))
             now = self._beat = time.monotonic()
-            if link.save_error and not state.save_error:
-                log.error("a checkpoint was not stored", cause=link.save_error)
-            state.save_error = link.save_error
-            unsaved = state.progress.offsets != saved or link.save_error
-            if unsaved and now - self._saved_at >= self._checkpoint_every_s:
-                link.save(state.checkpoint())
-                saved, self._saved_at = state.progress.offsets, now
-                self._checkpoint_every_s = min(2 * self._checkpoint_every_s, _CHECKPOINT_EVERY_S)
             if now - probed_at >= _PROBE_EVERY_S:
                 probed_at = now
                 if link.partitions() != sorted(state.progress.offsets):
                     return
                 if state.outage:
                     self._reading()
-        link.save(state.checkpoint(), wait_s=5)
-        if link.save_error:
-            log.warning("the last checkpoint was not stored; the next start rereads", cause=link.save_error)
+
+    def _pool(self) -> dict[str, bool]:
+        """Whether each arm of the arms topic is live."""
+        pool, now_ms = {}, _now_ms()
+        try:
+            for message in read_all(self._settings.kafka, "arms"):
+                self._beat = time.monotonic()
+                if message.value() is None:
+                    pool[(message.key() or b"").decode(errors="replace")] = False
+                with suppress(InputError):
+                    arm = events.decode(events.Arm, message.value())
+                    expired = arm.expires is not None and events.parse_time(arm.expires) <= now_ms
+                    pool[str(arm.id)] = not (arm.retired or expired)
+        except Outage as outage:
+            log.warning("cannot read the arms; those not shown for longest make room", cause=str(outage))
+        return pool
 
 
 def _now_ms() -> int:

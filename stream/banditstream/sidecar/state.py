@@ -9,11 +9,13 @@ import structlog
 from banditstream.errors import ClusterError, InputError
 from banditstream.settings import Settings
 from banditstream.sidecar import checkpoint
+from banditstream.sidecar.arm_list import ArmQuery
+from banditstream.sidecar.arms import CROWDED_ARMS
 from banditstream.sidecar.checkpoint import Gap, Progress
-from banditstream.sidecar.relative import alarm
+from banditstream.sidecar.figures import alarm
 from banditstream.sidecar.tally import Tally
 
-_GAP_ALARM_MS = 7 * 86_400_000  # as long as the longest window
+_WEEK_MS = 7 * 86_400_000  # the longest window
 _MIN_SILENCE_MS = 120_000
 _SILENT_INTERVALS = 50  # of the mean time between outcomes; generous, because nights are quiet
 _WARNING_EVERY_MS = 10_000
@@ -22,7 +24,11 @@ log = structlog.get_logger()
 
 
 class State:
-    """One thread changes it. `report` may be called from any."""
+    """One thread changes it. The reports may be asked for from any.
+
+    An earlier sidecar may have shown more than it stored. So no figure is given out until the reading has
+    passed the ends that the topic had at the start, and figures never go back.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -30,7 +36,9 @@ class State:
         self._tally = Tally(settings.buckets.shares)
         self._warned_ms = 0
         self.progress = Progress(settings.kafka.topic("outcomes"))
-        self.restored = False
+        self._goal: dict[int, int] | None = None
+        self.loaded = False
+        self.restored = threading.Event()
         self.connected = False
         self.outage: str | None = None
         self.save_error: str | None = None
@@ -42,21 +50,17 @@ class State:
         way_on = "To count again from the outcomes that Kafka still holds, rename kafka.topics.sidecar"
         if stored is not None:
             try:
-                tally, progress = checkpoint.restore(stored)
+                placements, progress = checkpoint.restore(stored)
             except InputError as error:
                 raise ClusterError(f"{topic}: {error}. {way_on}") from None
             if progress.topic != self.progress.topic:
                 raise ClusterError(f"{topic} counts {progress.topic}, not {self.progress.topic}. {way_on}")
-            if tally.lift.shares != self._tally.lift.shares:
-                log.warning("the bucket shares changed: users are counted afresh, and totals mix both splits")
-                tally.lift.shares = self._tally.lift.shares
-                tally.lift.sketches[:] = 0
             with self._lock:
-                self._tally, self.progress = tally, progress
+                self._tally.placements, self.progress = placements, progress
             log.info("restored", offsets=sum(progress.offsets.values()))
         elif ever_written:
             self._gap(now_ms, f"The checkpoint in {topic} was deleted, so expired outcomes are not counted.")
-        self.restored = True
+        self.loaded = True
 
     def align(self, bounds: Mapping[int, tuple[int, int]], now_ms: int, *, refused: bool) -> None:
         """Bring the offsets within each partition's first offset and end.
@@ -74,6 +78,9 @@ class State:
             offsets[partition] = max(offset, first)
         self.progress.offsets = offsets
         self.progress.missed += missed
+        goal = self._goal or {}
+        self._goal = {each: min(end, goal.get(each, end)) for each, (_, end) in bounds.items()}
+        self._note_progress()
         topic = self.progress.topic
         if missed:
             self._gap(now_ms, f"Up to {missed:,} outcomes expired from {topic} before they were counted.")
@@ -92,19 +99,36 @@ class State:
                 self._warned_ms = now_ms
                 log.warning("skipped unreadable outcomes", count=len(causes), first_cause=causes[0])
         self.progress.offsets = offsets
+        self._note_progress()
+
+    @property
+    def crowded(self) -> bool:
+        return any(len(each.arms.ids) > CROWDED_ARMS for each in self._tally.placements.values())
+
+    def make_room(self, pool: Mapping[str, bool]) -> None:
+        """`pool` says of each arm that it knows whether it is live."""
+        with self._lock:
+            for placement in self._tally.placements.values():
+                if len(placement.arms.ids) > CROWDED_ARMS:
+                    placement.arms.make_room(pool)
 
     def checkpoint(self) -> bytes:
-        return checkpoint.dump(self._tally, self.progress)
+        return checkpoint.dump(self._tally.placements, self.progress)
 
-    def report(self, now_ms: int) -> dict[str, Any]:
+    def report(self, now_ms: int, placement: str = "", arms: ArmQuery | None = None) -> dict[str, Any]:
+        """Raises `InputError` if there is no such placement."""
+        progress, restored = self.progress, self.restored.is_set()
         with self._lock:
-            report = self._tally.report()
-        progress = self.progress
+            report = self._tally.report(placement, arms) if restored else Tally().report()
+            intake_ms = self._tally.placements[placement].intake_ms if restored else None
+        # A placement that has been silent for a week, while others go on, is no longer in use.
+        if progress.last_intake_ms and progress.last_intake_ms - (intake_ms or 0) > _WEEK_MS:
+            intake_ms = progress.last_intake_ms
         alarms = report["alarms"]
         if self.outage:
             alarms.append(alarm("kafka_unreachable", f"Outcomes cannot be read: {self.outage}."))
-        elif self.connected and progress.last_intake_ms is not None:
-            silence_ms = now_ms - progress.last_intake_ms
+        elif self.connected and restored and intake_ms is not None:
+            silence_ms = now_ms - intake_ms
             if silence_ms > _longest_silence_ms(report):
                 message = (
                     f"No outcome has come for {silence_ms // 60_000:,} minutes. Check workers and traffic."
@@ -115,18 +139,23 @@ class State:
                 f"Checkpoints are not being stored ({self.save_error}). A restart would lose expired counts."
             )
             alarms.append(alarm("checkpoint_failing", message))
-        if progress.gap and now_ms - progress.gap.ts < _GAP_ALARM_MS:
+        if progress.gap and now_ms - progress.gap.ts < _WEEK_MS:
             alarms.append(alarm("outcomes_missed", progress.gap.message))
         report["sidecar"] = {
             "topic": progress.topic,
-            "restored": self.restored,
+            "restored": restored,
             "connected": self.connected,
             "lag": self.lag,
             "missed": progress.missed,
-            "last_intake": progress.last_intake_ms,
+            "last_intake": intake_ms,
             "now": now_ms,
         }
         return report
+
+    def _note_progress(self) -> None:
+        offsets = self.progress.offsets
+        if self._goal is not None and all(offsets.get(each, 0) >= end for each, end in self._goal.items()):
+            self.restored.set()
 
     def _gap(self, now_ms: int, message: str) -> None:
         log.error("counts were lost", detail=message)

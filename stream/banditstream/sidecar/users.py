@@ -7,6 +7,10 @@ import numpy as np
 from numba import njit
 
 from banditstream.arrays import Bytes, Hashes, Ints
+from banditstream.formats.decisions import BUCKETS
+from banditstream.sidecar.figures import alarm
+from banditstream.sidecar.stored import Stored
+from banditstream.sidecar.visits import RANDOMISED, Split, Visits
 
 _INDEX_BITS = 14
 _RANK_BITS = 40  # the lowest 8 bits of a hash choose the user's group, so they are left alone
@@ -14,6 +18,61 @@ REGISTERS = 1 << _INDEX_BITS
 _SKETCH_VARIANCE = 1.04**2 / REGISTERS  # of a count's logarithm
 _ERROR_RATE = 0.001
 _PRIOR_USERS = 100
+_SPLITS = 4  # while workers restart one by one, outcomes of several splits come mixed
+
+
+class SplitCheck(Stored):
+    """Counts users under each of the latest splits, and tests the newest."""
+
+    STORED = ("splits", "last_seen", "sketches")
+
+    def __init__(self) -> None:
+        self.splits = np.zeros((_SPLITS, len(RANDOMISED)))
+        self.last_seen = np.full(_SPLITS, -1, np.int64)
+        self.sketches = np.zeros((_SPLITS, len(BUCKETS), REGISTERS), np.uint8)
+
+    @property
+    def newest(self) -> Split | None:
+        return tuple(self.splits[self.last_seen.argmax()].tolist()) if self.last_seen.max() >= 0 else None
+
+    def add(self, visits: Visits, times: Ints | None) -> None:
+        """Without `times`, what comes later is newer."""
+        for number, split in enumerate(visits.splits):
+            rows = visits.split_of == number
+            if split is not None and rows.any():
+                seen = self.last_seen.max() + 1 if times is None else times[rows].max()
+                note_users(self.sketch(split, seen), visits.buckets[rows], visits.users[rows])
+
+    def merge(self, other: "SplitCheck") -> None:
+        for row in np.flatnonzero(other.last_seen >= 0).tolist():
+            sketch = self.sketch(other.splits[row].tolist(), other.last_seen[row])
+            np.maximum(sketch, other.sketches[row], out=sketch)
+
+    def sketch(self, split: Sequence[float], seen: int) -> Bytes:
+        """A split that is new takes the place of the one seen longest ago."""
+        found = np.flatnonzero((self.splits == split).all(1))
+        row = found[0] if len(found) else self.last_seen.argmin()
+        if not len(found):
+            self.splits[row], self.sketches[row] = split, 0
+        self.last_seen[row] = max(self.last_seen[row], seen)
+        sketch: Bytes = self.sketches[row]
+        return sketch
+
+    def alarms(self) -> list[dict[str, str]]:
+        split = self.newest
+        users = [distinct(self.sketches[self.last_seen.argmax(), code]) for code in RANDOMISED]
+        if split is None or not mismatched(users, split):
+            return []
+        found = "; ".join(
+            f"{BUCKETS[code]} has {count / sum(users):.1%} and should have {share:.1%}"
+            for code, count, share in zip(RANDOMISED, users, split, strict=True)
+            if count or share
+        )
+        message = (
+            f"Users are not split as [buckets] says: {found}. Relative CTR may be biased. "
+            "Check that no bucket's events are being dropped, and that all workers have the same salt."
+        )
+        return [alarm("sample_ratio", message)]
 
 
 @njit(cache=True)

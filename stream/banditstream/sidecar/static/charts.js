@@ -1,4 +1,6 @@
-// The two charts, on uPlot. Arm ids are users' text: they only ever become text nodes.
+// The two charts, on uPlot.
+
+import { element, interval, labels, swatch, theme, times } from "./text.js";
 
 const HEIGHT = 240;
 const ARM_COLOURS = [
@@ -6,22 +8,6 @@ const ARM_COLOURS = [
   "#9c755f", "#a0cbe8", "#8cd17d", "#d37295", "#499894", "#ffbe7d", "#b6992d", "#d4a6c8",
   "#2b4a73", "#a8541a", "#2f6b3a", "#96303a", "#7a5cc4", "#38b5d9", "#c3d14f", "#d7b5a6",
 ];
-
-export const times = (value) => `${value.toFixed(value >= 100 ? 0 : 2)}×`;
-export const theme = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
-
-export function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children);
-  return node;
-}
-
-export function swatch(colour) {
-  const node = element("i", "swatch");
-  node.style.background = colour;
-  return node;
-}
 
 // An arm keeps its colour for as long as it is charted; a newcomer takes the least used one.
 let armColours = new Map();
@@ -109,11 +95,11 @@ class Chart {
   }
 }
 
-function drawBaseline(plot) {
+function drawBaseline(plot, base) {
   const { ctx, bbox } = plot;
   const y = plot.valToPos(1, "y", true);
   ctx.save();
-  Object.assign(ctx, { strokeStyle: theme("holdout"), lineWidth: 1.5 * devicePixelRatio });
+  Object.assign(ctx, { strokeStyle: theme(base), lineWidth: 1.5 * devicePixelRatio });
   ctx.setLineDash([5 * devicePixelRatio, 4 * devicePixelRatio]);
   ctx.beginPath();
   ctx.moveTo(bbox.left, y);
@@ -134,7 +120,7 @@ function liftRange(plot) {
 }
 
 export class LiftChart extends Chart {
-  show({ ts, buckets }, whyEmpty) {
+  show(ts, buckets, base, whyEmpty) {
     const known = Object.entries(buckets).filter(([, b]) => b.low.filter((low) => low != null).length > 1);
     if (!known.length) return this.clear(element("div", "placeholder", whyEmpty));
     const edge = { stroke: "transparent", points: { show: false } };
@@ -143,14 +129,14 @@ export class LiftChart extends Chart {
       scales: { y: { range: liftRange } },
       series: [{}, ...known.flatMap(([name]) => [{ ...edge, stroke: theme(name), width: 2 }, { ...edge }, { ...edge }])],
       bands: known.map(([name], index) => ({ series: [3 * index + 2, 3 * index + 3], fill: `${theme(name)}2e` })),
-      hooks: { draw: [drawBaseline] },
+      hooks: { draw: [(plot) => drawBaseline(plot, base)] },
     };
     const data = [ts.map((ms) => ms / 1000), ...known.flatMap(([, b]) => [b.relative_ctr, b.high, b.low])];
-    const keys = [...known.map(([name]) => name), "holdout"].map((name) => [name, theme(name)]);
+    const keys = [...known.map(([name]) => name), base].map((name) => [name, theme(name)]);
     this.draw(options, data, keys, (at) =>
       known.map(([name, { relative_ctr, low, high }]) => [
         theme(name),
-        low[at] == null ? "too little data" : `${times(relative_ctr[at])} (${low[at].toFixed(2)}–${high[at].toFixed(2)})`,
+        low[at] == null ? "too little data" : `${times(relative_ctr[at])} (${interval({ low: low[at], high: high[at] })})`,
       ]),
     );
   }
@@ -162,7 +148,8 @@ export class ShareChart extends Chart {
     if (ts.length < 2 || !arms.length) {
       return this.clear(element("div", "placeholder", "This chart starts once the model has shown arms in two periods."));
     }
-    const layers = arms.map(({ id, share }) => ({ id, share, colour: armColour(id) }));
+    const names = labels(arms.map((arm) => arm.id));
+    const layers = arms.map(({ id, share }, at) => ({ id: names[at], share, colour: armColour(id) }));
     const rest = shown.map((count, at) => (count ? 1 - layers.reduce((sum, arm) => sum + arm.share[at], 0) : 0));
     if (rest.some((share) => share > 0.005)) layers.push({ id: "other arms", share: rest, colour: theme("other") });
     // Each layer fills down to zero, so the highest is drawn first.

@@ -1,0 +1,78 @@
+"""Everything that is counted for one placement."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from banditstream.arrays import Floats, Ints
+from banditstream.formats.decisions import BUCKETS
+from banditstream.sidecar.arms import MAX_ARMS, ArmTable
+from banditstream.sidecar.caps import RecentCells
+from banditstream.sidecar.decode import Columns
+from banditstream.sidecar.figures import alarm
+from banditstream.sidecar.interval import counts
+from banditstream.sidecar.relative import RelativeCtr
+from banditstream.sidecar.silence import ClickSilence, Exclusions
+from banditstream.sidecar.stored import Stored
+from banditstream.sidecar.timeline import Timeline
+from banditstream.sidecar.visits import REWARD, SHOWN, entries
+
+_MAX_SLOTS = 32  # later slots are counted with the last
+
+
+class Placement(Stored):
+    STORED = ("lift", "arms", "timeline", "recent", "silence", "exclusions", "slots", "intake_ms")
+
+    def __init__(self) -> None:
+        self.lift = RelativeCtr()
+        self.arms = ArmTable()
+        self.timeline = Timeline()
+        self.recent = RecentCells()
+        self.silence = ClickSilence()
+        self.exclusions = Exclusions()
+        self.slots = np.zeros((len(BUCKETS), _MAX_SLOTS, 2))
+        self.intake_ms: int | None = None  # when an outcome was last read, by the wall clock
+
+    @property
+    def used(self) -> bool:
+        return self.timeline.clock.newest >= 0 or bool(set(self.exclusions.recent) - {"unreadable"})
+
+    def add(self, columns: Columns, now_ms: int | None) -> None:
+        columns = columns._replace(ts=self.timeline.clock.date(columns.ts, now_ms))
+        visits = columns.visits
+        added, trust = entries(visits), self.recent.trust(visits)
+        self.lift.count(visits, added, columns.slot_rewards, columns.ts)
+        self.silence.add(visits, columns.ts)
+        _add_slots(self.slots, visits.buckets, visits.slots, columns.slot_rewards)
+        self.timeline.add(columns, added, trust, self.arms, self.arms.add(columns, trust))
+        if len(self.arms.ids) > MAX_ARMS:
+            self.arms.make_room({})
+
+    def report(self) -> dict[str, Any]:
+        """`RelativeCtr`'s report, with slots, windows, charts and what was left out."""
+        report = self.lift.report() | self.timeline.report(self.lift.split_check.newest, self.lift.unit)
+        day = report["windows"]["day"]["verdict"]
+        if day["state"] == "loss" and report["verdict"]["state"] != "loss":
+            report["alarms"].append(alarm("loss", f"In the last day: {day['text']}"))
+        report["alarms"] += self.silence.alarms() + self.exclusions.alarms()
+        buckets, chart = report["buckets"], report["charts"]["all"]
+        for name, figures in buckets.items():
+            figures["slots"] = [counts(*slot) for slot in self.slots[BUCKETS.index(name)] if slot[SHOWN]]
+            # Periods have fewer groups, and so a slightly different interval. End on the totals'.
+            for key, points in chart["buckets"].get(name, {}).items():
+                points[-1] = figures[key]
+            for key, points in chart["vs_control"].get(name, {}).items():
+                points[-1] = figures["vs_control"][key]
+        excluded = dict(self.exclusions.totals)
+        return report | {"unreadable": excluded.pop("unreadable"), "excluded": excluded}
+
+
+@njit(cache=True)
+def _add_slots(sums: Floats, buckets: Ints, slots: Ints, rewards: Floats) -> None:
+    first = 0
+    for row in range(len(buckets)):
+        for slot in range(slots[row]):
+            sums[buckets[row], min(slot, _MAX_SLOTS - 1), SHOWN] += 1
+            sums[buckets[row], min(slot, _MAX_SLOTS - 1), REWARD] += rewards[first + slot]
+        first += slots[row]

@@ -83,7 +83,7 @@ def read_layout(path: Path, expected: Sequence[str] = (), header: Sequence[str] 
     For a file without one, `header` names the first columns. The others are then x1, x2 and so on, and
     spaces may separate them.
     """
-    with _lines(path) as lines:
+    with open_lines(path) as lines:
         sample = list(islice(lines, _SAMPLE_LINES))
         separator = max(_SEPARATORS, key=lambda mark: _regularity(sample, mark))
         if header and all(separator not in line or _is_spaced_numbers(line) for line in sample):
@@ -145,7 +145,7 @@ def rows(layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank: its line number, and one trimmed cell for each column."""
     width = len(layout.columns)
     named = max(at for at, name in enumerate(layout.columns) if name) + 1
-    with _lines(layout.path) as lines:
+    with open_lines(layout.path) as lines:
         for line, cells in _records(lines, layout.separator):
             if line <= layout.header_line:
                 continue
@@ -155,7 +155,9 @@ def rows(layout: Layout) -> Iterator[tuple[int, list[str]]]:
 
 
 @contextmanager
-def _lines(path: Path) -> Iterator[Iterator[str]]:
+def open_lines(path: Path) -> Iterator[Iterator[str]]:
+    """A text file's lines, whatever they end in. Any fault of the file is an `InputError`."""
+
     def bounded(line: str) -> str:
         if len(line) == _MAX_LINE:
             raise InputError(f"{path} has a line of over {_MAX_LINE:,} characters")
@@ -165,7 +167,7 @@ def _lines(path: Path) -> Iterator[Iterator[str]]:
         with open_bytes(path) as raw, io.TextIOWrapper(cast(BinaryIO, raw), "utf-8", newline="") as file:
             yield map(bounded, iter(lambda: file.readline(_MAX_LINE), ""))
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as CSV in UTF-8") from None
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV ({error}): look for a quote that is not closed") from None
 

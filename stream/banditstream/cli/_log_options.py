@@ -38,9 +38,9 @@ _PARAMETERS = [
     click.option(
         "--format",
         "log_format",
-        type=click.Choice(["outcomes", "table", "r6", "obd"], case_sensitive=False),
-        help="This product's outcomes, CSV or Parquet, Yahoo R6, or an Open Bandit folder. "
-        "[default: recognised from LOG]",
+        type=click.Choice(["outcomes", "table", "r6", "obd", "dsjson", "vw"], case_sensitive=False),
+        help="This product's outcomes, CSV or Parquet, Yahoo R6, an Open Bandit folder, or Vowpal Wabbit's "
+        "dsjson or text. [default: recognised from LOG]",
     ),
     click.option("--uniform", is_flag=True, help="Each arm shown was drawn uniformly from its candidates."),
     *(

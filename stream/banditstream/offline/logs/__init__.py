@@ -15,7 +15,14 @@ from banditstream.offline.logs.recognise import recognise
 __all__ = ["ArmTally", "Batch", "Log", "LogOptions", "Pools", "Summary", "open_log"]
 
 # Loaded on demand: only tables need polars.
-_READERS = {"outcomes": "OutcomesLog", "table": "TableLog", "r6": "R6Log", "obd": "ObdLog"}
+_READERS = {
+    "outcomes": "OutcomesLog",
+    "table": "TableLog",
+    "r6": "R6Log",
+    "obd": "ObdLog",
+    "dsjson": "DsjsonLog",
+    "vw": "VwLog",
+}
 
 Source = str | os.PathLike[str] | Any  # a file, a folder, or a pandas or Polars frame
 

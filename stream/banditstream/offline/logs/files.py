@@ -1,5 +1,6 @@
 """Files of lines, plain or gzip, read in bounded memory."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -38,12 +39,22 @@ def json_lines(path: Path, kind: type[Record]) -> Iterator[tuple[list[int], list
     decode = msgspec.json.Decoder(kind, strict=False).decode
     first = 1
     for block in whole_lines(path):
-        lines = bytes(block).split(b"\n")[:-1]
+        lines = bytes(block).splitlines()
         numbers = [number for number, line in enumerate(lines, first) if line and not line.isspace()]
         records: list[Record] = []
         try:
-            records.extend(decode(lines[number - first]) for number in numbers)
+            # Files that were joined together keep their byte order marks.
+            records.extend(decode(lines[number - first].removeprefix(BOM_UTF8)) for number in numbers)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise InputError(f"{path}, line {numbers[len(records)]}: {error}") from None
+            number = numbers[len(records)]
+            raise InputError(f"{path}, line {number}: {error}{_advice(lines[number - first])}") from None
         first += len(lines)
         yield numbers, records
+
+
+def _advice(line: bytes) -> str:
+    if b"\0" in line[:8]:
+        return ". Save the file as UTF-8"
+    if line.lstrip().startswith(b"[") or line.strip() == b"{":
+        return ". Each line must hold one whole object, as `jq -c` writes them, and no list around them"
+    return ""

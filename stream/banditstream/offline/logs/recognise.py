@@ -8,6 +8,12 @@ from banditstream.features.drops import some
 from banditstream.files import open_bytes, plain_or_gzip
 
 ITEMS = "item_context.csv"
+_JSON = re.compile(rb"(\[\s*)?{")
+_DSJSON = re.compile(rb'"(_label_\w+|_outcomes|_multi|EventId)"\s*:')
+_OUTCOME = re.compile(rb'"rewards"\s*:')
+# A probability tells a label from a time of day in a table.
+_VW_LABEL = rb"(\d+ +)*\d+:[-+.\de]+:(1(\.0*)?|0?\.\d+|[\d.]+e-\d+)\b[^|\n]*"
+_VW = re.compile(rb"(^|[\r\n]) *((ccb )?shared\s+|%s)\|" % _VW_LABEL)
 _PART = re.compile(r"(?i).*\.(parquet|parq|pq)|part[-._].*\.(csv|tsv)(\.gz)?")
 
 
@@ -16,10 +22,12 @@ def recognise(path: Path) -> str:
     if path.is_dir():
         return _folder_format(path)
     with open_bytes(path) as file:
-        head = file.read(4096).lstrip()
-    if head.startswith(b"{"):
-        return "outcomes"
-    return "r6" if head[:1].isdigit() and b"|user" in head.lower() else "table"
+        head = file.read(1 << 16).lstrip()
+    if _JSON.match(head):
+        return "dsjson" if _DSJSON.search(head) and not _OUTCOME.search(head) else "outcomes"
+    if _VW.search(head) or ".vw" in path.suffixes:
+        return "vw"
+    return "r6" if head[:1].isdigit() and b"|user" in head[:4096].lower() else "table"
 
 
 def _folder_format(folder: Path) -> str:

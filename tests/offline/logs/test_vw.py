@@ -173,6 +173,7 @@ def test_a_text_line_gives_its_label_and_its_namespaces(tmp_path):
 def test_a_block_of_text_lines_gives_each_action_its_features(tmp_path):
     log = opened(tmp_path, ADF)
     assert rows(log) == [("juice", 1, 0.25, ["juice", "tea"]), ("tea", -2, 1, ["tea"])]
+    assert rows(opened(tmp_path, ADF.replace("\n", "\n\n"), "spaced")) == rows(log)
     [batch] = log
     assert (log.arm_names, batch.arm_features.tolist()) == (
         ["", "about.cold", "about.hot"],
@@ -202,7 +203,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, text):
         (CB + "1:0 | a", "line 4: the propensity is missing"),
         (CB + "1:0:0.5 | user |user a", "line 4: 'user' is both"),
         (ADF + "0:1:0.5 | a", "line 6: this event has a second cost"),
-        (ADF.replace("\n", "\n\n"), "line 1: no action follows"),
+        ("shared | a\n" + ADF, "line 1: no action follows"),
         ("ccb shared | a", "line 1: `ccb` labels are not read"),
     ],
 )

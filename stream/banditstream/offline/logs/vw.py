@@ -40,7 +40,7 @@ _Numbered = tuple[int, _Line]
 class VwLog(ActionsLog):
     def _events(self, path: Path, oddities: Counter[str]) -> Iterator[Event]:
         if _has_a_line_for_each_action(path):
-            events = (_from_block(path, block) for block in _blocks(_lines(path)))
+            events = (_from_block(path, block) for block in _rejoined(_blocks(_lines(path))))
         else:
             events = (_from_line(path, number, line) for number, line in _lines(path) if line)
         for event in events:
@@ -70,6 +70,22 @@ def _blocks(lines: Iterable[tuple[int, _Line | None]]) -> Iterator[list[_Numbere
         yield block
 
 
+def _rejoined(blocks: Iterable[list[_Numbered]]) -> Iterator[list[_Numbered]]:
+    """A stray blank line does not end an event with `shared`, as only a second cost would show a new one."""
+    event: list[_Numbered] = []
+    for block in blocks:
+        if event and not (
+            event[0][1].shared
+            and not block[0][1].shared
+            and not all(any(line.costed for _, line in part) for part in (block, event))
+        ):
+            yield event
+            event = []
+        event += block
+    if event:
+        yield event
+
+
 def _from_line(path: Path, number: int, line: _Line) -> Event | None:
     """Where the label lists several actions, only those were offered."""
     if line.shared or len(line.costed) > 1:
@@ -91,7 +107,7 @@ def _from_block(path: Path, block: list[_Numbered]) -> Event | None:
     lines = block[head.shared :]
     costed = [(at, number, each) for at, (number, line) in enumerate(lines) for each in line.costed]
     if not lines:
-        raise InputError(f"{path}, line {first}: no action follows `shared`; a blank line ends an event")
+        raise InputError(f"{path}, line {first}: no action follows `shared`")
     for _, number, _ in costed[1:2]:
         raise InputError(f"{path}, line {number}: this event has a second cost; a blank line must end each")
     for shown, number, (_, cost, propensity) in costed:

@@ -71,12 +71,17 @@ def command(
         comparison = compare(log, tune_fraction=tune_fraction, jobs=jobs, seed=seed, on_stage=start_stage)
     write_atomically(table, to_csv(comparison).encode())
     write_atomically(page, to_html(comparison, title or f"Bandit policies on {Path(log.name).name}").encode())
+    page_name, table_name = map(click.format_filename, (page, table))
     if as_json:
         rows = {"tuning_rows": comparison.tuning_rows, "evaluation_rows": comparison.evaluation_rows}
         print_json(
             {
-                "html": str(page),
-                "csv": str(table),
+                "html": page_name,
+                "csv": table_name,
+                "conclusion": comparison.conclusion,
+                "winner": comparison.winner,
+                "features": comparison.screening.used,
+                "left_out": dict(comparison.screening.left_out),
                 **rows,
                 "notes": comparison.notes,
                 "cells": comparison.cells,
@@ -84,25 +89,26 @@ def command(
         )
     else:
         _show(comparison)
-        click.echo(f"The table and figures are in {page}, and every number is in {table}.")
+        click.echo(f"The table and figures are in {page_name}, and every number is in {table_name}.")
 
 
 def _show(comparison: "Comparison") -> None:
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
 
-    table = Table("Policy", "ε or α", "Deploy", "Learn", title="Relative CTR with all the data", box=None)
+    title = f"Relative {comparison.evaluation.measure} with all the data"
+    table = Table(Column("Policy", no_wrap=True), "ε or α", "Deploy", "Learn", title=title, box=None)
     for policy in comparison.policies:
         cells = comparison.select(stage="evaluation", policy=policy, data_pct=100)
         values = [
             "no support"
             if cell.relative_ctr is None
-            else f"{cell.relative_ctr:.2f} ({cell.low:.2f} to {cell.high:.2f}){'†' if cell.flag else ''}"
+            else f"{cell.relative_ctr:.2f} ({cell.interval_text}){'†' if cell.flag else ''}"
             for cell in cells
         ]
         table.add_row(policy, "" if cells[0].parameter is None else f"{cells[0].parameter:g}", *values)
     Console().print(table)
     if any(cell.flag for cell in comparison.select(stage="evaluation", data_pct=100)):
         click.echo("† is weak evidence; the CSV file says why.")
-    for note in comparison.notes:
+    for note in (*comparison.screening.notes, *comparison.notes, comparison.conclusion):
         click.echo(note)

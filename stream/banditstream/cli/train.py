@@ -60,6 +60,7 @@ def command(
     from banditstream.files import write_atomically
     from banditstream.inference import save_policy
     from banditstream.offline.estimators.targets import origin_of
+    from banditstream.offline.pages.template import facts_of
 
     report = report or out.with_name(f"{out.name}.html")
     schema = outputs.schema_beside(out)
@@ -78,7 +79,11 @@ def command(
     click.echo("\n".join(result.screening.notes), err=True)
     policy = result.export(origin)
     save_policy(policy, out)
-    write_atomically(report, reports.page(result, out.name).encode())
+    facts = facts_of(log, result.screening) | {
+        "Policy": [f"{out.name}, with the digest {policy.digest}"],
+        "Seed": [str(chosen.seed)],
+    }
+    write_atomically(report, reports.page(result, out.name, feedback.rewards, facts).encode())
     click.echo(f"Wrote policy {policy.digest} to {out}, and its report to {report}", err=True)
     proposed = {"context": log.schema, "arm": log.arm_schema}
     if tables := [to_toml(table, f"features.{side}") for side, table in proposed.items() if table]:

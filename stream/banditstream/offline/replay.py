@@ -42,6 +42,10 @@ class Replay:
         self._deploy.add(batch.rewards, batch.propensities, chances.deploy, batch.users)
         self._arms.add(batch, chances.learn / batch.propensities)
 
+    @property
+    def evidence(self) -> dict[str, Accumulator]:
+        return {"learn": self._learn, "deploy": self._deploy}
+
     def result(self, name: str) -> ReplayResult:
         return ReplayResult(
             replace(self._learn.estimate("snips", name), estimator="replay"),

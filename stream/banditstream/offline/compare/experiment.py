@@ -2,88 +2,60 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from banditstream.arrays import Floats
 from banditstream.errors import InputError
-from banditstream.offline.compare.trials import OnRows, Part, Trial, run_trials
-from banditstream.offline.logs import ArmTally, Log
+from banditstream.offline.compare.results import (
+    BASELINE,
+    BUCKETS,
+    PERCENTS,
+    REFERENCES,
+    Cell,
+    Comparison,
+    Standing,
+)
+from banditstream.offline.compare.trials import OnRows, Part, Run, Trial, run_trials
+from banditstream.offline.logs import Log
+from banditstream.offline.pages.template import Rewards, facts_of
 from banditstream.offline.policies import Background
 from banditstream.offline.policies.names import FORMS, NEED_ARM_FEATURES
 from banditstream.offline.replay import ReplayResult
-from banditstream.offline.screened import screen
+from banditstream.offline.screened import as_log, screen
 
-PERCENTS = (100, 30, 20, 10, 5, 1)
-BUCKETS = ("deploy", "learn")
 _EPSILONS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.7, 1.0)
 _ALPHAS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.6, 1.0, 1.5)
 _TUNE_FRACTION = 0.1
 _ROUGH = 1.15  # an interval's top, over its value
-_RANDOM, _OMNISCIENT = Trial("random"), Trial("omniscient")
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One bucket of one run. The interval is that of `ctr`, over the random policy's CTR."""
-
-    stage: str  # "tuning" or "evaluation"
-    policy: str
-    parameter: float | None
-    data_pct: int
-    bucket: str
-    ctr: float | None
-    relative_ctr: float | None
-    low: float | None
-    high: float | None
-    lift_pct: float | None  # over context-free ε-greedy with the same data and bucket, as in Table 1
-    effective_rows: float
-    flag: str | None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    tuning_rows: int
-    evaluation_rows: int
-    cells: list[Cell]
-    arms: Mapping[str, ArmTally]  # each policy's learning bucket, with all the data
-    memberships: Floats | None  # some users' largest membership, where contexts are memberships
-    notes: list[str]
-
-    def select(self, **wanted: object) -> list[Cell]:
-        return [cell for cell in self.cells if all(getattr(cell, key) == wanted[key] for key in wanted)]
-
-    @property
-    def policies(self) -> list[str]:
-        return list(dict.fromkeys(cell.policy for cell in self.select(stage="evaluation")))
+_FALSE_LEADS = 0.05  # shared between all the cells that could show one
+_RANDOM, _OMNISCIENT = map(Trial, REFERENCES)
 
 
 def compare(
-    log: Log,
+    log: Log | Any,
     *,
     tune_fraction: float | None = None,
     jobs: int | None = 1,
     seed: int = 0,
     on_stage: Callable[[str, int | None], OnRows] = lambda stage, rows: lambda done: None,
 ) -> Comparison:
-    """Run the experiment. Raises `InputError`.
+    """Run the experiment, without the columns that were recorded after the decision. Raises `InputError`.
 
     By default it tunes on the first file if there are several, and otherwise on a tenth of the rows.
     `jobs=None` uses every core, in spawned processes. `on_stage(name, rows)` gives a function
     that takes the count of rows done.
     """
-    log = screen(log)
-    counts: Counter[str] = Counter()
-    are_clicks, on_rows = True, on_stage("Reading", None)
-    for batch in log:
-        counts[batch.source] += len(batch)
-        are_clicks &= bool(batch.rewards.min() >= 0 and batch.rewards.max() <= 1)
-        on_rows(counts.total())
+    log = screen(as_log(log), on_stage("Screening", None))
+    counts, rewards = _read(log, on_stage("Reading", None))
+    facts = facts_of(log.unscreened, log.screening)
     split, rows = _split(counts, tune_fraction), counts.total()
+    tuned_on = Rewards(are_clicks=rewards.are_clicks)
+    for batch in log.between(0, split):
+        tuned_on.add(batch.rewards)
     background = Background(log, split)
     forms, notes = _usable_forms(background)
-    notes += log.screening.notes
     columns = background.membership_columns
 
     grid = [
@@ -95,11 +67,14 @@ def compare(
     tuning = run_trials([_RANDOM, *grid], Part(background, 0, split, seed), jobs, on_stage("Tuning", split))
     cells = _cells("tuning", tuning)
     tuned = [
-        max((trial for trial in grid if trial.policy == policy), key=lambda trial: _merit(tuning[trial]))
+        max(
+            (trial for trial in grid if trial.policy == policy),
+            key=lambda trial: _merit(tuning[trial].result),
+        )
         for form in forms
         for policy in FORMS[form]
     ]
-    best = [tuning[trial].deploy for trial in tuned]
+    best = [tuning[trial].result.deploy for trial in tuned]
     if any(each.value is None or each.high is None or each.high > _ROUGH * each.value for each in best):
         notes.append(
             "The tuning part is too short to tell the parameters apart: the choices are partly chance."
@@ -107,18 +82,31 @@ def compare(
     if widest := [trial.policy for trial in tuned if trial.parameter == _ALPHAS[-1]]:
         notes.append(f"The largest α tried was the best for {', '.join(widest)}; a larger one may do better.")
 
-    extras = [Trial("ucb1"), *([Trial("beta-thompson")] if are_clicks else [])]
+    extras = [Trial("ucb1"), *([Trial("beta-thompson")] if rewards.are_clicks else [])]
     runs = [trial._replace(percent=percent) for trial in (*tuned, *extras) for percent in PERCENTS]
-    part = Part(background, split, rows, seed)
+    part = Part(background, split, rows, seed, 1 - _FALSE_LEADS / (len(runs) * len(BUCKETS)))
     results = run_trials([_RANDOM, _OMNISCIENT, *runs], part, jobs, on_stage("Evaluating", rows - split))
     return Comparison(
-        tuning_rows=split,
-        evaluation_rows=rows - split,
+        whole=rewards,
+        tuning=tuned_on,
         cells=cells + _cells("evaluation", results),
-        arms={trial.policy: result.arms for trial, result in results.items() if trial.percent == 100},
+        standing=_standing({trial.policy: results[trial] for trial in runs if trial.percent == 100}),
+        arms={trial.policy: run.result.arms for trial, run in results.items() if trial.percent == 100},
         memberships=None if columns is None else background.first_contexts[:, columns].max(axis=1),
         notes=notes,
+        facts=facts,
+        screening=log.screening,
+        seed=seed,
     )
+
+
+def _read(log: Log, on_rows: OnRows) -> tuple[Counter[str], Rewards]:
+    """The rows of each file, and the rewards of all."""
+    counts, rewards = Counter[str](), Rewards()
+    for batch in log:
+        counts[batch.source] += len(batch)
+        on_rows(rewards.add(batch.rewards).rows)
+    return counts, rewards
 
 
 def _split(counts: Counter[str], tune_fraction: float | None) -> int:
@@ -150,33 +138,57 @@ def _merit(result: ReplayResult) -> float:
     return sum(-np.inf if value is None else value for value in values)
 
 
-def _cells(stage: str, results: Mapping[Trial, ReplayResult]) -> list[Cell]:
-    random = results[_RANDOM].learn
+def _cells(stage: str, runs: Mapping[Trial, Run]) -> list[Cell]:
+    random = runs[_RANDOM].result.learn
     if random.value is None or random.value <= 0:
         cause = random.flag if random.value is None else "its mean reward is not above 0"
         raise InputError(f"the {stage} part of the log cannot value the random policy: {cause}")
-    plain = {trial.percent: results[trial] for trial in results if trial.policy == FORMS["context-free"][0]}
+    baselines = {trial.percent: run for trial, run in runs.items() if trial.policy == BASELINE}
     cells = []
-    for trial, result in results.items():
+    for trial, run in runs.items():
         for bucket in BUCKETS:
-            estimate, lift = getattr(result, bucket), None
-            if stage == "evaluation":
-                lift = _ratio(estimate.value, getattr(plain[trial.percent], bucket).value)
+            estimate = getattr(run.result, bucket)
+            value, low, high = (
+                _ratio(each, random.value) for each in (estimate.value, estimate.low, estimate.high)
+            )
+            cell = Cell(
+                stage,
+                *trial,
+                bucket,
+                estimate.value,
+                value,
+                low,
+                high,
+                None,
+                estimate.effective_rows,
+                estimate.flag,
+            )
             cells.append(
-                Cell(
-                    stage,
-                    *trial,
-                    bucket,
-                    estimate.value,
-                    _ratio(estimate.value, random.value),
-                    _ratio(estimate.low, random.value),
-                    _ratio(estimate.high, random.value),
-                    None if lift is None else 100 * (lift - 1),
-                    estimate.effective_rows,
-                    estimate.flag,
-                )
+                _compared(cell, run, baselines[trial.percent], runs[_RANDOM]) if run.paired else cell
             )
     return cells
+
+
+def _compared(cell: Cell, run: Run, baseline: Run, random: Run) -> Cell:
+    """The cell with its lift, and with the leads that it clearly has. Weak evidence has none."""
+    mine, plain, chance = (each.paired[cell.bucket] for each in (run, baseline, random))
+    ratio = _ratio(cell.ctr, plain.value if plain else None)
+    cell = replace(cell, lift_pct=None if ratio is None else 100 * (ratio - 1))
+    if mine is None or cell.policy in REFERENCES:
+        return cell
+    beats_random = not cell.flag and mine.leads(chance)
+    cell = replace(cell, beats_random=beats_random, leads=beats_random and mine.leads(plain))
+    if run is baseline or not (ends := mine.lift_interval(plain)):
+        return cell
+    return replace(cell, lift_low_pct=ends[0], lift_high_pct=ends[1])
+
+
+def _standing(learners: Mapping[str, Run]) -> Standing:
+    deployed = {policy: run.paired["deploy"] for policy, run in learners.items()}
+    values = {policy: -np.inf if paired is None else paired.value for policy, paired in deployed.items()}
+    highest = max(values, key=values.__getitem__)
+    top = deployed.pop(highest)
+    return Standing(highest, [policy for policy, other in deployed.items() if not (top and top.leads(other))])
 
 
 def _ratio(value: float | None, unit: float | None) -> float | None:

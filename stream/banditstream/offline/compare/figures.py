@@ -1,140 +1,150 @@
-"""The paper's four kinds of figure, as SVG text."""
+"""The charts of a comparison: every policy at a glance, and the paper's four kinds of figure."""
 
-import io
 from collections.abc import Iterator
-from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from banditstream.arrays import Floats
-from banditstream.offline.compare.experiment import BUCKETS, PERCENTS, Cell, Comparison
+from banditstream.offline.compare.results import BASELINE, BUCKETS, PERCENTS, REFERENCES, Cell, Comparison
+from banditstream.offline.pages import charts
+from banditstream.offline.pages.charts import Chart, Look
+from banditstream.offline.pages.template import Html, section
 from banditstream.offline.policies.names import FORMS
 
 BUCKET_NAMES = {"deploy": "Deployment bucket", "learn": "Learning bucket"}
 _TOP_ARMS = 50
-# Okabe and Ito's colours, which stay apart under colour blindness.
-_LOOKS = dict(
-    zip(
-        FORMS, zip(("#555555", "#E69F00", "#009E73", "#0072B2", "#D55E00"), "ov^sD", strict=True), strict=True
-    )
-)
+_LOOKS = [*map(Look, ("grey", "orange", "green", "blue", "red"), "ov^sD")]
 _FAMILIES = ("ε-greedy", "UCB")
-_STYLE = {
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "lines.markersize": 4,
-    "lines.linewidth": 1.3,
-    "legend.frameon": False,
+_FORM_MEANINGS = {
+    "context-free": "context-free policies ignore who the visitor is",
+    "warm": "warm ones add a taste that was fitted beforehand",
+    "seg": "seg ones count by segment of visitors",
+    "disjoint": "disjoint ones fit a linear model for each arm",
+    "hybrid": "hybrid ones also share what they learn between similar arms",
 }
+_BANDS = "Bands are 95% intervals, and a wide one runs off the chart."
 
 
-def figures(comparison: Comparison) -> Iterator[tuple[str, str, str]]:
-    """Each figure's title, caption and SVG."""
-    drawings = [
-        ("CTR by parameter", "On the tuning part. Bands are 95% intervals.", _by_parameter),
-        ("CTR by data size", "On the evaluation part, with the tuned parameters.", _by_data_size),
-        (
-            "Lifted against base CTR",
-            f"The {_TOP_ARMS} arms that each policy showed most in its learning bucket, with all the data. "
-            "An arm above the line went to users who like it more than most.",
-            _lifted,
-        ),
-    ]
-    if comparison.memberships is not None:
-        caption = f"Of the first {len(comparison.memberships):,} visits. Near 1, segments lose little."
-        drawings.append(("Users' largest membership", caption, _memberships))
-    for title, caption, draw in drawings:
-        style: Any = _STYLE | {"svg.hashsalt": title}
-        text = io.StringIO()
-        with matplotlib.rc_context(style):
-            draw(comparison).savefig(
-                text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
-            )
-        yield title, caption, text.getvalue()[text.getvalue().index("<svg") :]
+def arms_shown(comparison: Comparison) -> int:
+    return int(np.count_nonzero(comparison.arms["random"].weights))
 
 
-def _by_parameter(comparison: Comparison) -> Figure:
-    figure, panels = _panels(comparison, "tuning")
-    for axes, family, lines in panels:
-        for form, cells in lines.items():
-            _line(axes, np.array([cell.parameter for cell in cells]), cells, form)
-        axes.set_xlabel("εα"[family])
-    return _with_legend(figure)
-
-
-def _by_data_size(comparison: Comparison) -> Figure:
-    figure, panels = _panels(comparison, "evaluation")
-    best = comparison.select(policy="omniscient")[0].relative_ctr
-    for axes, _, lines in panels:
-        for form, cells in lines.items():
-            _line(axes, np.arange(len(cells), dtype=float), cells, form)
-        if best is not None:
-            axes.axhline(best, color="black", linestyle="--", linewidth=0.8, label="omniscient")
-        axes.set_xticks(range(len(PERCENTS)), [f"{percent}%" for percent in PERCENTS])
-        axes.set_xlabel("Data learned from")
-    return _with_legend(figure)
-
-
-def _panels(
-    comparison: Comparison, stage: str
-) -> tuple[Figure, list[tuple[Axes, int, dict[str, list[Cell]]]]]:
-    """One panel for each bucket and family of policies, with each form's cells."""
-    figure = Figure(figsize=(9.6, 6.4), layout="constrained")
-    grid, panels = figure.subplots(2, 2, sharey=True), []
-    for row, bucket in enumerate(BUCKETS):
-        grid[row, 0].set_ylabel("Relative CTR")
-        for family, name in enumerate(_FAMILIES):
-            grid[row, family].set_title(f"{BUCKET_NAMES[bucket]}, {name}")
-            grid[row, family].grid(axis="y", alpha=0.25)
-            lines = {
-                form: comparison.select(stage=stage, policy=policies[family], bucket=bucket)
-                for form, policies in FORMS.items()
-                if policies[family] in comparison.arms
-            }
-            panels.append((grid[row, family], family, lines))
-    return figure, panels
-
-
-def _line(axes: Axes, places: Floats, cells: list[Cell], form: str) -> None:
-    value, low, high = np.array([(cell.relative_ctr, cell.low, cell.high) for cell in cells], float).T
-    colour, marker = _LOOKS[form]
-    axes.plot(places, value, color=colour, marker=marker, label=form)
-    axes.fill_between(places, low, high, color=colour, alpha=0.08, linewidth=0)
-
-
-def _with_legend(figure: Figure) -> Figure:
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
-    return figure
-
-
-def _lifted(comparison: Comparison) -> Figure:
-    forms = [form for form in FORMS if form != "warm" and FORMS[form][0] in comparison.arms]
-    figure = Figure(figsize=(9.6, 3.1), layout="constrained")
-    base = comparison.arms["random"].ctrs()
-    for axes, form in zip(figure.subplots(1, len(forms), sharex=True, sharey=True), forms, strict=True):
-        looks = zip(FORMS[form], _FAMILIES, ("#D55E00", "#0072B2"), "+o", strict=True)
-        for policy, family, colour, marker in looks:
-            tally = comparison.arms[policy]
-            top = np.argsort(-tally.weights)[:_TOP_ARMS]
-            axes.plot(base[top], tally.ctrs()[top], marker, color=colour, fillstyle="none", label=family)
-        axes.axline((0, 0), slope=1, color="black", linewidth=0.6)
-        axes.set(title=form, xlabel="Base CTR")
-    figure.axes[0].set_ylabel("Lifted CTR")
-    return _with_legend(figure)
-
-
-def _memberships(comparison: Comparison) -> Figure:
-    assert comparison.memberships is not None
-    figure = Figure(figsize=(9.6, 2.6), layout="constrained")
-    axes, count = figure.subplots(), len(comparison.memberships)
-    shares = np.full(count, 100 / count)
-    axes.hist(
-        comparison.memberships.clip(0, 1), bins=20, range=(0, 1), weights=shares, color="#0072B2", rwidth=0.9
+def overview(comparison: Comparison) -> Html:
+    chart, measure = Chart(), comparison.evaluation.measure
+    limits = charts.limits(_estimates(comparison.select(stage="evaluation", data_pct=100)), 1.0)
+    marks = {True: ("a clear lead", Look("blue", "D")), False: ("no clear lead", Look("grey", "o"))}
+    for bucket in BUCKETS:
+        cells = comparison.select(stage="evaluation", data_pct=100, bucket=bucket)
+        with chart.panel(BUCKET_NAMES[bucket], f"Relative {measure}", height=0.6 + 0.2 * len(cells)) as panel:
+            rows = dict(zip((cell.policy for cell in cells), _estimates(cells), strict=True))
+            panel.intervals(rows, [marks[cell.leads] for cell in cells], limits)
+            panel.rule("random", Look("ink", ":"), (1, 0), np.inf)
+    forms = "; ".join(_FORM_MEANINGS[form] for form in _forms(comparison))
+    return section(
+        "Every policy, with all the data",
+        f"{comparison.evaluation.meaning} Relative {measure} is that over a random choice's, so 1 is no "
+        "gain. Lines are 95% intervals, with an arrow where one runs off the chart. The deployment bucket "
+        "is shown each policy's best guess, and the learning bucket also explores. A clear lead beats both "
+        f"a random choice and {BASELINE}, allowing for the number of comparisons.",
+        "ε-greedy policies explore at random, UCB (upper confidence bound) policies try what is uncertain, "
+        f"and Thompson sampling draws from its beliefs. Of their forms, {forms}. omniscient shows the arm "
+        "that did best in hindsight, which flatters it.",
+        chart.html,
     )
-    axes.set(xlabel="Largest membership", ylabel="Visits, %")
-    return figure
+
+
+def details(comparison: Comparison) -> Iterator[Html]:
+    yield _by_data_size(comparison)
+    yield _by_parameter(comparison)
+    yield _lifted(comparison)
+    if comparison.memberships is not None:
+        yield _memberships(comparison.memberships)
+
+
+def _by_data_size(comparison: Comparison) -> Html:
+    chart, measure, groups = Chart(), f"Relative {comparison.evaluation.measure}", _families(comparison)
+    drawn = {policy for group in groups.values() for policy in group}
+    others = [policy for policy in comparison.policies if policy not in (*drawn, *REFERENCES)]
+    groups["others"] = dict(zip(others, _LOOKS, strict=False))
+    learners = [cell for cell in comparison.select(stage="evaluation") if cell.policy not in REFERENCES]
+    limits = charts.limits(_estimates(learners), 1.0)
+    hindsight = comparison.select(policy="omniscient")[0].relative_ctr
+    for family, looks in groups.items():
+        for bucket in BUCKETS:
+            with chart.panel(f"{BUCKET_NAMES[bucket]}, {family}", "Data learned from", measure, 2.1) as panel:
+                for policy, look in looks.items():
+                    cells = comparison.select(stage="evaluation", policy=policy, bucket=bucket)
+                    panel.line(policy, look, range(len(cells)), _estimates(cells))
+                if hindsight is not None and limits[0] < hindsight < limits[1]:
+                    panel.rule("omniscient", Look("ink", "--"), (0, hindsight), 0)
+                panel.axes.set_xticks(range(len(PERCENTS)), [f"{percent}%" for percent in PERCENTS])
+                panel.axes.set_ylim(*limits)
+    caption = f"Each policy is judged on every row, but learns from only this share of its matches. {_BANDS}"
+    return section(f"{measure} by data size", caption, chart.html)
+
+
+def _by_parameter(comparison: Comparison) -> Html:
+    chart, measure = Chart(), f"Relative {comparison.evaluation.measure}"
+    limits = charts.limits(_estimates(comparison.select(stage="tuning")), 1.0)
+    for (family, looks), parameter in zip(_families(comparison).items(), "εα", strict=True):
+        for bucket in BUCKETS:
+            with chart.panel(f"{BUCKET_NAMES[bucket]}, {family}", parameter, measure, 2.1) as panel:
+                for policy, look in looks.items():
+                    cells = comparison.select(stage="tuning", policy=policy, bucket=bucket)
+                    panel.line(policy, look, [cell.parameter or 0.0 for cell in cells], _estimates(cells))
+                panel.axes.set_ylim(*limits)
+    caption = (
+        "On the tuning rows, which chose each policy's parameter. ε is the share of random choices, "
+        f"and α the weight given to uncertainty. {_BANDS}"
+    )
+    return section(f"{measure} by parameter", caption, chart.html)
+
+
+def _lifted(comparison: Comparison) -> Html:
+    chart, measure, base = Chart(), comparison.evaluation.measure, comparison.arms["random"].ctrs()
+    for form in _forms(comparison):
+        with chart.panel(form, f"Base {measure}", f"Lifted {measure}", 2.1) as panel:
+            for policy, look in zip(FORMS[form], (Look("red", "+"), Look("blue", "o")), strict=True):
+                tally = comparison.arms[policy]
+                top = np.argsort(-tally.weights)[:_TOP_ARMS]
+                panel.points(policy, look, base[top], tally.ctrs()[top])
+            panel.rule("no lift", Look("ink", "--"), (0, 0), 1)
+    count = arms_shown(comparison)
+    which = (
+        f"The {_TOP_ARMS} of the {count:,} arms that a policy showed most"
+        if count > _TOP_ARMS
+        else f"Each of the {count} arms that a policy showed"
+    )
+    caption = (
+        f"{which} in its learning bucket, with all the data. Base {measure} is the arm's among all "
+        f"visitors, and lifted {measure} among those to whom the policy showed it. Above the line, it went "
+        "to visitors who like it more than most. An arm with few rows lands far from the line by chance."
+    )
+    return section(f"Lifted against base {measure}", caption, chart.html)
+
+
+def _memberships(largest: Floats) -> Html:
+    chart, count = Chart(), len(largest)
+    with chart.panel(f"The first {count:,} visits", "Largest membership", "Visits, %", 2.1) as panel:
+        panel.bars(largest.clip(0, 1), bins=20, range=(0, 1), weights=np.full(count, 100 / count))
+    caption = (
+        "A membership is how far a visitor belongs to one segment. Near 1, counting by segment loses little."
+    )
+    return section("Visitors' largest membership", caption, chart.html)
+
+
+def _forms(comparison: Comparison) -> list[str]:
+    return [form for form, policies in FORMS.items() if policies[0] in comparison.arms]
+
+
+def _families(comparison: Comparison) -> dict[str, dict[str, Look]]:
+    """A form has the same look in both families."""
+    looks = dict(zip(FORMS, _LOOKS, strict=True))
+    return {
+        family: {FORMS[form][at]: looks[form] for form in _forms(comparison)}
+        for at, family in enumerate(_FAMILIES)
+    }
+
+
+def _estimates(cells: list[Cell]) -> Floats:
+    return charts.estimates((cell.relative_ctr, cell.low, cell.high) for cell in cells)

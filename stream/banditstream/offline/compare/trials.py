@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from threadpoolctl import threadpool_limits
 
+from banditstream.offline.compare.leads import Paired
 from banditstream.offline.policies import Background, make_policy
 from banditstream.offline.replay import Replay, ReplayResult, walk
 
@@ -37,11 +38,15 @@ class Part(NamedTuple):
     start: int
     stop: int
     seed: int
+    strict_confidence: float | None = None  # of the intervals that compare runs, if they will be compared
 
 
-def run_trials(
-    trials: Sequence[Trial], part: Part, jobs: int | None, on_rows: OnRows
-) -> dict[Trial, ReplayResult]:
+class Run(NamedTuple):
+    result: ReplayResult
+    paired: dict[str, Paired | None]  # by bucket
+
+
+def run_trials(trials: Sequence[Trial], part: Part, jobs: int | None, on_rows: OnRows) -> dict[Trial, Run]:
     """The results do not depend on `jobs`, which is all cores by default."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     jobs = min(jobs or cores, len(trials))
@@ -66,15 +71,21 @@ def run_trials(
     return {trial: results[trial] for trial in trials}
 
 
-def _run(trials: Sequence[Trial], part: Part, on_rows: OnRows) -> dict[Trial, ReplayResult]:
-    background, start, stop, seed = part
+def _run(trials: Sequence[Trial], part: Part, on_rows: OnRows) -> dict[Trial, Run]:
+    background, start, stop, seed, strict = part
     with threadpool_limits(1):
         replays = [
             Replay(make_policy(trial.text, background, seed, start), trial.percent / 100, seed)
             for trial in trials
         ]
         walk(replays, background.log.between(start, stop), on_rows)
-    return {trial: each.result(trial.policy) for trial, each in zip(trials, replays, strict=True)}
+    return {
+        trial: Run(
+            each.result(trial.policy),
+            {bucket: Paired.of(evidence, strict) for bucket, evidence in each.evidence.items() if strict},
+        )
+        for trial, each in zip(trials, replays, strict=True)
+    }
 
 
 _shared: list[Any] = []  # in a child: each job's count of rows done, and the event that cancels it

@@ -11,7 +11,7 @@ from banditstream import frames
 from banditstream.arrays import Floats, Hashes
 from banditstream.errors import InputError
 from banditstream.offline.estimators.estimate import Estimate
-from banditstream.offline.estimators.groups import GROUPS, Ratio, group_of
+from banditstream.offline.estimators.groups import CONFIDENCE, GROUPS, Ratio, group_of
 
 ESTIMATORS = ("ips", "snips", "dm", "dr")
 MIN_EFFECTIVE_ROWS = 100
@@ -151,7 +151,11 @@ class Accumulator:
         """S, whose expectation is 1 when the log covers the policy. Needs at least one row."""
         return self._ratio(_WEIGHT, _ROWS)
 
-    def estimate(self, estimator: str, policy: str = "") -> Estimate:
+    def mean_reward(self) -> Ratio:
+        """The `snips` value, with each group's error. Needs a row that has weight."""
+        return self._ratio(_WEIGHTED, _WEIGHT)
+
+    def estimate(self, estimator: str, policy: str = "", confidence: float = CONFIDENCE) -> Estimate:
         """One of ESTIMATORS. `dm` and `dr` need predictions for every row."""
         if estimator not in ESTIMATORS:
             raise InputError(f"unknown estimator {estimator!r}; choose from {', '.join(ESTIMATORS)}")
@@ -185,11 +189,11 @@ class Accumulator:
         fall, rise = max(ratio.value - lowest, 0.0), max(highest - ratio.value, 0.0)
         step = 1 / effective
         gain_step = max(step - 1 / self.rows, 0.0)  # a row of weight 1 moves both sides alike
-        ends = [end for each in witnesses for end in each.interval(fall * step, rise * step)]
+        ends = [end for each in witnesses for end in each.interval(fall * step, rise * step, confidence)]
         gains = [
             end
             for each in witnesses
-            for end in each.minus(logged).interval(fall * gain_step, rise * gain_step)
+            for end in each.minus(logged).interval(fall * gain_step, rise * gain_step, confidence)
         ]
         low, high, gain_low = min(ends), max(ends), min(gains)
         if self._lowest >= 0:

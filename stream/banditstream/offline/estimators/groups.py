@@ -60,7 +60,9 @@ class Ratio(NamedTuple):
         groups = len(self.errors)
         return math.sqrt(self.errors @ self.errors * groups / (groups - 1)) if groups > 1 else math.inf
 
-    def interval(self, fall: float = 0.0, rise: float = 0.0) -> tuple[float, float]:
+    def interval(
+        self, fall: float = 0.0, rise: float = 0.0, confidence: float = CONFIDENCE
+    ) -> tuple[float, float]:
         """A score interval, which leans the way the errors are skewed, as Wilson's does for a rate.
 
         A sample that happens to lack its rare large terms also understates its own variance. So
@@ -70,7 +72,7 @@ class Ratio(NamedTuple):
         error = self.standard_error
         if not math.isfinite(error):
             return -math.inf, math.inf
-        quantile = float(stdtrit(len(self.errors) - 1, (1 + CONFIDENCE) / 2))
+        quantile = float(stdtrit(len(self.errors) - 1, (1 + confidence) / 2))
         skew = float(np.sum((self.errors / error) ** 3)) * error if error else 0.0
 
         def reach(step: float) -> float:

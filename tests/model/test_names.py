@@ -1,15 +1,18 @@
 """Named features go by name, in every call and through save, load and merge."""
 
+import json
 from collections import namedtuple
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditstream import LinUCB
+from banditstream.cli import main
 from banditstream.errors import InputError
 from tests.model.test_cases import PAPER, events, with_arms
 
@@ -155,6 +158,27 @@ def test_shards_that_saw_other_orders_merge_by_name(tmp_path_factory, context, a
     for each in (model, plain):
         each.add_arm("new", {"size": 5, "price": 1} if each is model else [1, 5])
     np.testing.assert_allclose(model.score(CONTEXTS), plain.score(CONTEXTS), rtol=1e-7, atol=1e-10)
+
+
+def test_a_saved_model_is_evaluated_on_a_logs_columns_by_name(tmp_path):
+    rng = np.random.default_rng(0)
+    log = pl.DataFrame(
+        {"x": rng.normal(size=2000), "y": rng.normal(size=2000), "arm": rng.integers(2, size=2000)}
+    )
+    log = log.with_columns(reward=((pl.col("x") > 0) == (pl.col("arm") == 1)).cast(int), propensity=0.5)
+    model = with_arms(LinUCB(2), 2)
+    model.learn_batch(log[["y", "x"]], log["arm"], log["reward"])
+    model.save(tmp_path / "model.npz")
+    log.write_csv(tmp_path / "log.csv")
+    arguments = [
+        "evaluate",
+        f"{tmp_path}/log.csv",
+        "--policy",
+        f"{tmp_path}/model.npz",
+        "--estimator",
+        "snips",
+    ]
+    assert json.loads(CliRunner().invoke(main, [*arguments, "--json"]).stdout)[0]["value"] > 0.95
 
 
 def test_shards_of_other_features_do_not_merge():

@@ -61,9 +61,10 @@ def test_the_first_file_tunes_and_the_best_parameter_is_evaluated_at_every_size(
     assert float(table["100", "deploy"]["low"]) > float(table["1", "deploy"]["high"]) > 1
 
 
-def test_the_page_has_four_figures_needs_no_other_file_and_keeps_text_as_text(report):
+def test_the_page_has_the_papers_four_figures_needs_no_other_file_and_keeps_text_as_text(report):
     page = report[1].read_text()
-    assert page.count("<svg") == 4
+    for name in ("CTR by parameter", "CTR by data size", "Lifted against base CTR", "largest membership"):
+        assert re.search(f"{name}</h2>((?!</section>).)*<svg", page, re.DOTALL)
     assert "<h1>&lt;b&gt;&amp;</h1>" in page
     assert all(link.startswith("#") for link in re.findall(r'(?:href|src)="([^"]*)"', page))
 

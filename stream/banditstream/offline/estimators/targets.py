@@ -124,7 +124,15 @@ class Greedy(_Scoring):
 
     def __init__(self, model: LinUCB, log: Log, name: str = "the model") -> None:
         spec, (context, arm) = model.spec, _encoders_of(log)
-        _check_sizes("the model", spec.context_dim, spec.arm_dim, log)
+        origin = origin_of(log)
+        self._columns = _places(model.context_names or (), origin.columns, log)
+        self._arm_columns = _places(model.arm_names or (), origin.arm_columns, log)
+        _check_sizes(
+            "the model",
+            spec.context_dim if self._columns == _ALL else log.context_dim,
+            spec.arm_dim if self._arm_columns == _ALL else log.arm_dim,
+            log,
+        )
         arm = (arm or Vectors(spec.arm_dim)) if spec.arm_dim else Ignored()
         fix = "give --config the settings that it was learned with"
         check_features(name, model.encoding, context or Vectors(spec.context_dim), arm, fix)
@@ -139,9 +147,11 @@ class Greedy(_Scoring):
             present = set(model.arms)
             for arm, features in zip(ids, batch.arm_features[batch.live.arms], strict=True):
                 if arm not in present:
-                    model.add_arm(arm, features)
+                    model.add_arm(arm, features[self._arm_columns])
         column = {arm: at for at, arm in enumerate(model.arms)}
-        means = np.pad(model.score(batch.contexts)[0], ((0, 0), (0, 1)), constant_values=-np.inf)
+        means = np.pad(
+            model.score(batch.contexts[:, self._columns])[0], ((0, 0), (0, 1)), constant_values=-np.inf
+        )
         scores = means[:, [column.get(arm, -1) for arm in ids]]
         self._count_blind(scores, offered)
         return choosing.ranked(scores, offered, batch.slots)

@@ -87,7 +87,7 @@ def facts_of(log: Log, screening: Screening) -> dict[str, list[str]]:
         for name, why in screening.left_out.items()
     ]
     return {
-        "Input": paths or [log.name],
+        "Input": paths if log.paths else [log.name, *paths],
         "Features": [", ".join(screening.used) or "none"],
         "Dropped or noted": [*log.notes, *late] or ["nothing"],
     }

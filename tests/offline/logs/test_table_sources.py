@@ -234,3 +234,10 @@ def test_what_a_stated_schema_drops_from_a_table_is_named_once_for_all_passes():
         "labels left out, as [features.context] does not list them (device = 'Phone'): 1",
         "fields of [features.context] that never occur ('plan'): 1",
     ]
+
+
+def test_an_empty_column_is_left_out_and_named():
+    log = table(remarks=[None, None], x=[0, 1])
+    assert next(iter(log)).contexts.tolist() == [[1, 0], [1, 1]]
+    assert log.notes == ["columns left out, as they hold nothing ('remarks'): 1"]
+    assert next(iter(table(remarks=[None]))).contexts.tolist() == [[1]]

@@ -224,3 +224,8 @@ def test_any_text_is_read_or_refused_with_a_cause(tmp_path_factory, words):
         assert rows(opened(tmp_path_factory.mktemp("vw"), "1:0:1 | " + "".join(words), "log.vw"))
     except InputError as error:
         assert "log.vw" in str(error)
+
+
+def test_a_title_above_json_lines_is_named_as_the_fault(tmp_path):
+    with pytest.raises(InputError, match="line 1: JSON is malformed"):
+        opened(tmp_path, f"# May\n{json.dumps(event())}\n")

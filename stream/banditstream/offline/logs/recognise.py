@@ -8,7 +8,9 @@ from banditstream.features.drops import some
 from banditstream.files import open_bytes, plain_or_gzip
 
 ITEMS = "item_context.csv"
-_JSON = re.compile(rb"(\[\s*)?{")
+# Also below a title, so that the error is that line's and not some table's.
+_JSON = re.compile(rb'(\[\s*)?{|([^\n,;\t|]*\n){1,5}{"')
+_R6 = re.compile(rb"(?im)^\d+\s[^\n]*\|user")
 _DSJSON = re.compile(rb'"(_label_\w+|_outcomes|_multi|EventId)"\s*:')
 _OUTCOME = re.compile(rb'"rewards"\s*:')
 # A probability tells a label from a time of day in a table.
@@ -27,7 +29,7 @@ def recognise(path: Path) -> str:
         return "dsjson" if _DSJSON.search(head) and not _OUTCOME.search(head) else "outcomes"
     if _VW.search(head) or ".vw" in path.suffixes:
         return "vw"
-    return "r6" if head[:1].isdigit() and b"|user" in head[:4096].lower() else "table"
+    return "r6" if _R6.search(head[:4096]) else "table"
 
 
 def _folder_format(folder: Path) -> str:

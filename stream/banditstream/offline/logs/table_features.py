@@ -39,7 +39,7 @@ class TableFeatures:
         self.schema: Schema | None = None
         self.oddities: dict[str, int] = {}
         self._stated: dict[str, Field] = {}
-        self._constant = not columns
+        self._constant = False
         if isinstance(encoder, Named):
             self._follow(encoder, files, side)
         elif encoder and encoder.plain:
@@ -51,16 +51,21 @@ class TableFeatures:
             encoder = None
         elif columns and not encoder:
             found = ColumnSurvey(files, columns)
+            if found.empty:
+                empty = [repr(name) for name in columns if name in found.empty]
+                self.oddities[f"columns left out, as they hold nothing ({some(empty)})"] = len(empty)
+                self.columns = columns = [name for name in columns if name not in found.empty]
+                found = ColumnSurvey(files, columns)
             self._numeric = found.numeric
             if len(found.numeric) < len(columns) or not found.everywhere:
                 self.schema = self._proposed(files, found.booleans)
                 encoder = Named(self.schema, side)
-            elif may_add_constant and not found.spans_constant:
+            elif may_add_constant and columns and not found.spans_constant:
                 self._constant = found.only_flags or found.has_zero_row
                 if not self._constant:
                     what = "feature columns without a constant, so a linear policy has no intercept"
                     self.oddities[f"{what} (add a column of 1s)"] = len(columns)
-        self.encoder = encoder
+        self.encoder, self._constant = encoder, self._constant or not columns
         self.names = [] if encoder or not columns else [""] * self._constant + self.columns
         self.column_names = column_names(encoder) if encoder else self.names or [""]
         self.dim = encoder.dim if encoder else len(self.column_names)

@@ -18,7 +18,7 @@ class ColumnSurvey:
 
     def __init__(self, files: Sequence[TableFile], columns: Sequence[str]) -> None:
         self.everywhere = all(file.layout.find(name) is not None for file in files for name in columns)
-        self.numeric, self.booleans = set(columns), set(columns)
+        self.numeric, self.booleans, self.empty = set(columns), set(columns), set(columns)
         self.spans_constant, self.only_flags, self.has_zero_row = True, True, False
         self._lead: Counter[str] = Counter()  # of numbers over other cells
         self._weights: Floats | None = None
@@ -35,6 +35,8 @@ class ColumnSurvey:
         if not frame[name].dtype.is_nested():
             values, wrong = file.try_numbers(frame, name)
             self._lead[name] += int(np.count_nonzero(~np.isnan(values))) - len(wrong)
+            if wrong or not np.isnan(values).all():
+                self.empty.discard(name)
             if self._lead[name] >= 0 or all(
                 map(tables.resembles_number, file.ids(frame, name).gather(wrong))
             ):
@@ -42,6 +44,7 @@ class ColumnSurvey:
                     self.booleans.remove(name)
                 return values
         self.numeric.remove(name)
+        self.empty.discard(name)
         self.booleans.discard(name)
         return None
 

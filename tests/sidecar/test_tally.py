@@ -3,7 +3,7 @@ import json
 import numpy as np
 import orjson
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from banditstream import RelativeCtr
@@ -293,3 +293,21 @@ def test_placements_are_counted_apart_and_are_bounded():
     assert sum(shown for name in names for shown, _ in totals(tally.report(name)).values()) == 500
     with pytest.raises(InputError, match="placement 'p49'"):
         tally.report("p49")
+
+
+odd = st.sampled_from([None, 5, -1e300, 2**70, "", "7", "2023-11-14T22:13:20Z", [], [None], ["a"], [0.5], {}])
+fields = st.sampled_from([*outcome(), "split", "placement", "would_choose", "excluded"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(st.tuples(st.sampled_from(["learn", "shadow"]), st.dictionaries(fields, odd, max_size=2))))
+@example([("shadow", {}), ("learn", {"propensities": "7"})])
+@example([("learn", {"ts": 5}), ("learn", {"ts": "2023-11-14T22:13:20Z"})])
+def test_whatever_records_share_a_batch_each_is_accounted_for(changes):
+    tally = Tally()
+    tally.add([json.dumps(outcome(bucket=bucket) | change).encode() for bucket, change in changes])
+    counted = 0
+    for report in map(tally.report, tally.placements):
+        counted += sum(shown for shown, _ in totals(report).values())
+        counted += sum(report["excluded"].values()) + report["unreadable"]
+    assert counted == len(changes)

@@ -61,25 +61,25 @@ class Decoder(NamedTuple):
     def decode(self, values: Sequence[bytes | None]) -> tuple[list[Part], list[str]]:
         """The parts, and a cause for each unreadable record. Never raises."""
         try:
-            return self._parts(values), []
+            return self._parts(values, _LIVE), []
         except _UNREADABLE:
             causes = self._causes(values)
-        return self._parts(list(compress(values, map(not_, causes)))), list(filter(None, causes))
+        return self._parts(list(compress(values, map(not_, causes))), _SHADOW), list(filter(None, causes))
 
     def _causes(self, values: Sequence[bytes | None]) -> list[str | None]:
         try:
-            self._parts(values)
+            self._parts(values, _SHADOW)  # the stricter kind, so that what passes alone passes among others
         except _UNREADABLE as error:
             half = len(values) // 2
             return self._causes(values[:half]) + self._causes(values[half:]) if half else [str(error)]
         return [None] * len(values)
 
-    def _parts(self, values: Sequence[Any]) -> list[Part]:
+    def _parts(self, values: Sequence[Any], kind: Any) -> list[Part]:
         if not values:
             return []
         if not all(values):
             raise InputError("the value is null or empty")
-        fields = _fields(values, _SHADOW if b'"would_choose"' in values[0] else _LIVE)
+        fields = _fields(values, _SHADOW if b'"would_choose"' in values[0] else kind)
         if "would_choose" not in fields and "shadow" in set(fields["bucket"]):
             fields = _fields(values, _SHADOW)
         placements, which = _distinct(fields["placement"])
@@ -158,7 +158,8 @@ def _times(times: list[Any]) -> Ints:
     except (TypeError, ValueError, OverflowError):
         if None in times:
             raise InputError("an outcome needs `ts`") from None
-        return np.fromiter(map(parse_time, times), np.int64, len(times))
+    numbers = [parse_time(each) if isinstance(each, str) else max(-1, min(each, 2**62)) for each in times]
+    return np.array(numbers, np.int64)
 
 
 def _users(fields: _Fields) -> Hashes:

@@ -25,7 +25,7 @@ _STUCK_AFTER_S = 120.0
 # which keeps being restarted still gets on.
 _FIRST_CHECKPOINT_S, _CHECKPOINT_EVERY_S = 0.5, 30.0
 # A large one waits until enough outcomes have come to pay for it, so what is written follows the events.
-_FREE_BYTES, _BYTES_AN_OUTCOME, _LONGEST_WAIT_S = 256_000, 40, 3600.0
+_FREE_BYTES, _BYTES_AN_OUTCOME, _LONGEST_WAIT_S = 1_000_000, 40, 3600.0
 
 log = structlog.get_logger()
 

@@ -9,9 +9,9 @@ from banditstream.offline.compare import compare
 from banditstream.offline.compare.leads import Paired
 from banditstream.offline.compare.results import BASELINE, Standing
 from banditstream.offline.estimators import Accumulator
-from banditstream.offline.logs import open_log
 from benchmarks.false_leads import SITES, Site, study, table
-from tests.offline.sites import saved
+
+CLICKS = table(Site(ctr=0.3), 0, shuffled=False)
 
 
 def two_policies(rng, rows, ctrs, agree):
@@ -45,8 +45,21 @@ def test_shuffled_rewards_show_no_lead(seed, site):
     assert study(SITES[site]._replace(rows=3000), range(seed, seed + 1)) == (0, 0)
 
 
-def test_a_real_lead_is_named_and_a_tie_is_not_called_a_win(tmp_path):
-    comparison = compare(open_log(saved(table(Site(ctr=0.3), 0, shuffled=False), tmp_path)))
+@pytest.fixture(scope="module")
+def comparison():
+    return compare(CLICKS)
+
+
+def test_the_rewards_unit_does_not_handicap_the_ucb_policies(comparison):
+    in_cents = compare(CLICKS.with_columns(reward=CLICKS["reward"] * 6400))
+    for policy in ("ucb", "linucb-disjoint"):
+        clicks, cents = (each.select(stage="tuning", policy=policy) for each in (comparison, in_cents))
+        assert [cell.relative_ctr for cell in cents] == pytest.approx(
+            [cell.relative_ctr for cell in clicks], rel=0.05
+        )
+
+
+def test_a_real_lead_is_named_and_a_tie_is_not_called_a_win(comparison):
     leaders = {cell.policy for cell in comparison.select(data_pct=100, bucket="deploy", leads=True)}
     assert {"linucb-disjoint", "ucb-seg"} <= leaders and not {BASELINE, "ucb", "omniscient"} & leaders
     assert comparison.winner is None

@@ -26,7 +26,7 @@ from banditstream.offline.replay import ReplayResult
 from banditstream.offline.screened import as_log, screen
 
 _EPSILONS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.7, 1.0)
-_ALPHAS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.6, 1.0, 1.5)
+_ALPHAS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.6, 1.0, 1.5)  # in units of a typical reward
 _TUNE_FRACTION = 0.1
 _ROUGH = 1.15  # an interval's top, over its value
 _FALSE_LEADS = 0.05  # shared between all the cells that could show one
@@ -51,9 +51,12 @@ def compare(
     counts, rewards = _read(log, on_stage("Reading", None))
     facts = facts_of(log.unscreened, log.screening)
     split, rows = _split(counts, tune_fraction), counts.total()
-    tuned_on = Rewards(are_clicks=rewards.are_clicks)
+    tuned_on, size = Rewards(are_clicks=rewards.are_clicks), 0.0
     for batch in log.between(0, split):
         tuned_on.add(batch.rewards)
+        size += float(np.abs(batch.rewards).sum())
+    unit = float(f"{size / tuned_on.rewarded:.2g}") if size else 1.0
+    alphas = tuple(float(f"{alpha * unit:.4g}") for alpha in _ALPHAS)
     background = Background(log, split)
     forms, notes = _usable_forms(background)
     columns = background.membership_columns
@@ -61,7 +64,7 @@ def compare(
     grid = [
         Trial(policy, parameter)
         for form in forms
-        for policy, parameters in zip(FORMS[form], (_EPSILONS, _ALPHAS), strict=True)
+        for policy, parameters in zip(FORMS[form], (_EPSILONS, alphas), strict=True)
         for parameter in parameters
     ]
     tuning = run_trials([_RANDOM, *grid], Part(background, 0, split, seed), jobs, on_stage("Tuning", split))
@@ -79,10 +82,12 @@ def compare(
         notes.append(
             "The tuning part is too short to tell the parameters apart: the choices are partly chance."
         )
-    if widest := [trial.policy for trial in tuned if trial.parameter == _ALPHAS[-1]]:
+    if widest := [
+        trial.policy for trial in tuned if (trial.parameter_name, trial.parameter) == ("alpha", alphas[-1])
+    ]:
         notes.append(f"The largest α tried was the best for {', '.join(widest)}; a larger one may do better.")
 
-    extras = [Trial("ucb1"), *([Trial("beta-thompson")] if rewards.are_clicks else [])]
+    extras = [Trial("ucb1"), Trial("beta-thompson")]
     runs = [trial._replace(percent=percent) for trial in (*tuned, *extras) for percent in PERCENTS]
     part = Part(background, split, rows, seed, 1 - _FALSE_LEADS / (len(runs) * len(BUCKETS)))
     results = run_trials([_RANDOM, _OMNISCIENT, *runs], part, jobs, on_stage("Evaluating", rows - split))

@@ -29,7 +29,7 @@ Value = list[float] | dict[str, Any] | None
 
 _PACK = msgspec.msgpack.Encoder().encode
 _FLOAT_MARK = 0xCB
-_FIELD_OF = {"context": "context", "arm": "features"}
+_FIELD_OF = {"context": "context", "arm": "features", "candidate": "features"}
 
 
 class Encoder(Protocol):

@@ -1,7 +1,7 @@
 """Fit a schema to any number of objects, in memory that does not grow with them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -146,8 +146,13 @@ class Survey:
     def _commonest(self) -> list[FieldPath]:
         return sorted(self._seen, key=lambda path: (-self._seen[path].present, path))
 
-    def schema(self, max_columns: int = MAX_COLUMNS) -> dict[str, Any]:
-        """A settings table. The commonest fields come in first, for as long as they fit beside a constant."""
+    def schema(
+        self, max_columns: int = MAX_COLUMNS, only: Container[FieldPath] | None = None
+    ) -> dict[str, Any]:
+        """A settings table. The commonest fields come in first, for as long as they fit beside a constant.
+
+        With `only`, it has no other fields than those.
+        """
         entries: dict[FieldPath, Any] = {}
         taken: set[str] = set()
         groups: set[FieldPath] = set()
@@ -157,7 +162,7 @@ class Survey:
             parents = [path[:depth] for depth in range(1, len(path))]
             # A name is a field or a group of them, so where the data has both, the commoner stands.
             clashes = path in groups or dotted(path) in taken or any(each in entries for each in parents)
-            if entry and width <= room and not clashes:
+            if entry and width <= room and not clashes and (only is None or path in only):
                 entries[path], room = entry, room - width
                 taken.add(dotted(path))
                 groups.update(parents)

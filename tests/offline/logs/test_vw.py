@@ -229,3 +229,16 @@ def test_any_text_is_read_or_refused_with_a_cause(tmp_path_factory, words):
 def test_a_title_above_json_lines_is_named_as_the_fault(tmp_path):
     with pytest.raises(InputError, match="line 1: JSON is malformed"):
         opened(tmp_path, f"# May\n{json.dumps(event())}\n")
+
+
+def test_fields_that_differ_for_one_action_are_the_candidates_features_for_that_request(tmp_path):
+    assert next(iter(opened(tmp_path, [event()] * 2))).candidate_features is None
+    scores = [(-1, 1), (1, -1), (1, 1), (-1, -1)]
+    log = opened(
+        tmp_path, [event(actions=(TEA | {"score": tea}, JUICE | {"score": juice})) for tea, juice in scores]
+    )
+    batch = next(iter(log)).take(slice(1, 3))
+    starts, places = batch.entries()
+    assert (log.candidate_names, starts.tolist()) == (["", "score"], [0, 2, 4])
+    assert [batch.arm_ids[arm] for arm in batch.pools.arms[places]] == ["juice", "tea"] * 2
+    assert batch.candidate_features[places, 1].tolist() == [-1, 1, 1, 1]

@@ -13,6 +13,7 @@ from banditstream.arrays import Floats
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Named, stated_encoders
 from banditstream.features.survey import Survey
+from banditstream.features.values import FieldPath
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.encoding import column_names, drop_notes, start_counting
 from banditstream.offline.logs.log import Log, LogOptions
@@ -51,13 +52,15 @@ class ActionsLog(Log):
         self._by_labels, self._least_kept = self._actions_move(), 1.0
         contexts, arms = Survey(absent_is_zero=True), Survey(absent_is_zero=True)
         self._first: dict[str, dict[str, Any]] = {}  # each arm's features
+        varying: set[FieldPath] = set()
         for _, events in self._runs(Counter()):
             contexts.add(event.context for event in events)
             self._least_kept = min(self._least_kept, *(event.kept for event in events))
             offered = {(arm, id(a)): (arm, a) for event in events for arm, a in self._offers(event)}.values()
             arms.add(action.features for _, action in offered)
             for arm, action in offered:
-                self._first.setdefault(arm, action.features)
+                if (first := self._first.setdefault(arm, action.features)) != action.features:
+                    varying.update(_differences(first, action.features))
         self._everyone = self._members(self._first)
 
         self._encoder, arm_encoder = stated_encoders(options.settings)
@@ -73,6 +76,10 @@ class ActionsLog(Log):
         start_counting(self._arm_encoder)
         self._first_vectors = self._vectors(self._arm_ids, [self._first[arm] for arm in self._arm_ids])
         self._standing_oddities.update(drop_notes(self._arm_encoder, self.arm_schema is not None))
+        self.candidate_schema = arms.schema(_HYBRID_COLUMNS, varying) or None
+        self._candidate_encoder = Named(self.candidate_schema, "candidate") if self.candidate_schema else None
+        self.candidate_names = column_names(self._candidate_encoder)
+        start_counting(self._candidate_encoder)  # the fields that it leaves out are the arms' own
 
     @abstractmethod
     def _events(self, path: Path, oddities: Counter[str]) -> Iterator[Event]:
@@ -136,11 +143,14 @@ class ActionsLog(Log):
         contexts, refused = self._encoder.encode([event.context for event in events])
         for row, cause in sorted(refused.items())[:1]:
             raise InputError(f"{path}, line {events[row].line}: {cause}")
-        keys = [
+        keys: list[Any] = [
             None if event.offers_all else frozenset(each) for event, each in zip(events, offers, strict=True)
         ]
+        if self._candidate_encoder:
+            keys = list(range(len(events)))
         places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
-        pools = Pools.of([self._everyone if key is None else self._members(key) for key in places])
+        sets = (offers[key] if isinstance(key, int) else key for key in places)
+        pools = Pools.of([self._everyone if ids is None else self._members(ids) for ids in sets])
         pool_of = np.array([places[key] for key in keys], np.int64)
         shown = [self._number(list(each)[event.shown]) for event, each in zip(events, offers, strict=True)]
         times = np.array([event.time_ms for event in events], np.int64)
@@ -159,8 +169,22 @@ class ActionsLog(Log):
             pools=pools,
             arm_ids=self._arm_ids[:],
             arm_features=vectors,
+            candidate_features=self._candidate_features(path, events, offers, pools),
             source=str(path),
         )
+
+    def _candidate_features(
+        self, path: Path, events: list[Event], offers: list[dict[str, Action]], pools: Pools
+    ) -> Floats | None:
+        if self._candidate_encoder is None:
+            return None
+        rows = np.repeat(np.arange(len(events)), pools.sizes()).tolist()
+        arms = [self._arm_ids[arm] for arm in pools.arms.tolist()]
+        values = [offers[row][arm].features for row, arm in zip(rows, arms, strict=True)]
+        vectors, refused = self._candidate_encoder.encode(values)
+        for at, cause in sorted(refused.items())[:1]:
+            raise InputError(f"{path}, line {events[rows[at]].line}: action {arms[at]!r}: {cause}")
+        return vectors
 
     def _vectors(self, arms: Sequence[str], features: list[dict[str, Any]]) -> Floats:
         encoder: Encoder | None = self._arm_encoder
@@ -168,6 +192,15 @@ class ActionsLog(Log):
         for row, cause in sorted(refused.items())[:1]:
             raise InputError(f"{self.name}: action {arms[row]!r}: {cause}")
         return vectors
+
+
+def _differences(one: Any, other: Any, path: FieldPath = ()) -> Iterator[FieldPath]:
+    if isinstance(one, dict) or isinstance(other, dict):
+        one, other = (side if isinstance(side, dict) else {} for side in (one, other))
+        for key in one.keys() | other.keys():
+            yield from _differences(one.get(key), other.get(key), (*path, key))
+    elif one != other:
+        yield path
 
 
 def _places(event: Event) -> Sequence[int]:

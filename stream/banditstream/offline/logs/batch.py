@@ -69,6 +69,7 @@ class Batch:
     pools: Pools
     arm_ids: Sequence[str]
     arm_features: Floats  # (len(arm_ids), arm_dim)
+    candidate_features: Floats | None = None  # (len(pools.arms), candidate_dim): for that one request
     source: str
     unit: str = "line"  # what `lines` counts
     time_fault: str = ""  # the place and cause, if `times` is None because one of them is unusable
@@ -86,10 +87,15 @@ class Batch:
 
     def candidates(self) -> tuple[Ints, Ints]:
         """Every row's candidates spelled out: row `i` has `arms[starts[i]:starts[i + 1]]`."""
+        starts, entries = self.entries()
+        return starts, self.pools.arms[entries]
+
+    def entries(self) -> tuple[Ints, Ints]:
+        """As `candidates`, but with their places in `pools.arms`, and so in `candidate_features`."""
         sizes = self.pools.sizes()[self.pool_of]
         starts = np.concatenate([[0], np.cumsum(sizes)])
         shifts = np.repeat(self.pools.starts[self.pool_of] - starts[:-1], sizes)
-        return starts, self.pools.arms[np.arange(starts[-1]) + shifts]
+        return starts, np.arange(starts[-1]) + shifts
 
     @cached_property
     def live(self) -> Live:

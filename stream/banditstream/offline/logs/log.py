@@ -63,9 +63,11 @@ class Log(ABC):
 
     context_dim: int
     arm_dim: int = 0
+    candidate_names: Sequence[str] = ()  # as `context_names`, for the columns of `Batch.candidate_features`
     feature_names: Sequence[str] = ()  # of the context's columns, where they have names
     schema: dict[str, object] | None = None  # the [features.context] table, where one was proposed
     arm_schema: dict[str, object] | None = None  # likewise [features.arm]
+    candidate_schema: dict[str, object] | None = None  # likewise for the candidates' features
     contexts_come_first = False  # the format has no place for a column recorded after the decision
     _context_names: Sequence[str] = ()  # empty for vectors, whose columns have only places
     _arm_names: Sequence[str] = ()
@@ -138,6 +140,10 @@ class Log(ABC):
     def arm_names(self) -> list[str]:
         """As `context_names`, for the columns of the arms' features."""
         return list(self._arm_names or (f"features[{at}]" for at in range(self.arm_dim)))
+
+    @property
+    def candidate_dim(self) -> int:
+        return len(self.candidate_names)
 
     @property
     def notes(self) -> list[str]:

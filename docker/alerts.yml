@@ -84,12 +84,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Over 1% of decisions come too late to be displayed. Add workers.
-      - alert: BanditBackpressure
-        expr: banditstream_worker_backpressure == 1
-        for: 1m
-        labels: {severity: critical}
+      - alert: BanditWindowsOverflow
+        expr: increase(banditstream_worker_outcomes_overflow_total[5m]) > 0
+        labels: {severity: warning}
         annotations:
-          summary: "Open windows fill join.max_memory_mb on {{ $labels.instance }}, so impressions wait."
+          summary: "Open windows fill join.max_memory_mb on {{ $labels.instance }}, so some teach nothing."
       - alert: BanditClicksBehind
         expr: banditstream_worker_clicks_behind_seconds > 300
         for: 5m

@@ -26,9 +26,21 @@ class Audit:
 
     Every event must carry its `ts`. `delayed` holds the ids whose clicks reached Kafka after window and
     grace had passed, which may earn nothing. `vector` turns a context into its list of numbers.
+    `forgotten` says of an outcome whether it must not be in the model. The site's clocks may have been
+    `behind_s` and `ahead_s` off, as far as a worker could tell.
     """
 
-    def __init__(self, read, settings, delayed=(), vector=lambda context: context):
+    def __init__(
+        self,
+        read,
+        settings,
+        delayed=(),
+        vector=lambda context: context,
+        forgotten=lambda outcome: False,
+        behind_s=60,
+        ahead_s=0,
+    ):
+        self._forgotten, self._behind_s, self._ahead_s = forgotten, behind_s, ahead_s
         self.counts, self.faults, self.examples = Counter(), Counter(), []
         self._settings, self._delayed, self._vector = settings, delayed, vector
         self._learned = defaultdict(list)  # (arm, slot) -> blocks of rows: time, reward, context
@@ -48,12 +60,13 @@ class Audit:
         self._clicks = defaultdict(list)  # across partitions, so that a misplaced click shows
         for click in self._usable("clicks", read("clicks")):
             self._clicks[str(click["id"])].append(click)
-        partitions = defaultdict(lambda: ([], [], []))
+        # An id's records may stand in any partitions. Sorting them into heaps first keeps the memory down.
+        heaps = defaultdict(lambda: ([], [], []))
         for column, role in enumerate(("impressions", "decisions", "outcomes")):
             for record in read(role):
-                partitions[record[0]][column].append(record)
-        while partitions:
-            self._partition(*partitions.popitem()[1])
+                heaps[hash(str((_parsed(record[2]) or {}).get("id"))) % 64][column].append(record)
+        while heaps:
+            self._heap(*heaps.popitem()[1])
 
     def _expect(self, holds, fault, example):
         if not holds:
@@ -72,30 +85,46 @@ class Audit:
             else:
                 self._expect("pool" in cause or "slots" in cause, "sound event rejected", (event, cause))
 
-    def _partition(self, impressions, decisions, outcomes):
+    def _heap(self, impressions, decisions, outcomes):
+        homes = {}
+        for partition, _, value in decisions:
+            self._expect(homes.setdefault(_parsed(value)["id"], partition) == partition, "moved id", value)
         decisions, outcomes = ([orjson.loads(v) for *_, v in each] for each in (decisions, outcomes))
         self.counts.update(decisions=len(decisions), outcomes=len(outcomes))
-        join = self._settings.join
-        # Decisions keep the order of their impressions, less repeats.
-        latest, matched = {}, 0
+        join, undecided, latest = self._settings.join, defaultdict(list), {}
         for event in self._usable("impressions", impressions):
-            name, decision = str(event["id"]), decisions[matched] if matched < len(decisions) else {}
-            if [decision.get(key) for key in ("id", "ts", "context")] != [
-                name,
-                event["ts"],
-                event["context"],
-            ]:
-                self._expect(name in latest, "lost decision", event)
-                continue
-            early = name in latest and decision["decided"] < latest[name] + 1000 * join.window_s
-            self._expect(not early, "doubled decision", decision)
-            stale = decision["decided"] - event["ts"] > 1000 * join.max_decision_delay_s
+            undecided[str(event["id"])].append(event)
+        cut_short = {
+            (each["id"], each["seq"]) for each in outcomes if each.get("excluded") in ("lost", "overflow")
+        }
+        for decision in decisions:
+            name, events = decision["id"], undecided[decision["id"]]
+            alike = [
+                each
+                for each in events
+                if (each["ts"], each["context"]) == (decision["ts"], decision["context"])
+            ]
+            last = latest.get(name)
+            early = last and decision["decided"] < last["ts"] + 1000 * join.window_s
             self._expect(
-                decision.get("stale", False) == (stale and "shown" not in event), "wrong staleness", decision
+                alike and not (early and (name, last["seq"]) not in cut_short), "doubled decision", decision
             )
-            latest[name], matched = event["ts"], matched + 1
-        for decision in decisions[matched:]:
-            self._expect(False, "doubled decision", decision)
+            latest[name] = decision
+            if alike:
+                events.remove(alike[0])
+                late_s = (decision["decided"] - decision["ts"]) / 1000 - join.max_decision_delay_s
+                if decision.get("stale"):
+                    self._expect(
+                        late_s > -self._ahead_s and "shown" not in alike[0], "wrong staleness", decision
+                    )
+                else:
+                    self._expect(
+                        late_s <= (60 if last else self._behind_s) or "shown" in alike[0],
+                        "wrong staleness",
+                        decision,
+                    )
+        for name, events in undecided.items():
+            self._expect(name in latest, "lost decision", events)  # or else they are repeats
 
         awaited = {(decision["id"], decision["seq"]): decision for decision in decisions}
         closed, learned = set(), defaultdict(list)
@@ -108,7 +137,7 @@ class Audit:
             self.counts[excluded or "counted"] += 1
             self.counts["rewarded"] += any(rewards)
             self.counts[outcome["bucket"]] += 1
-            if not excluded and outcome["bucket"] != "deploy":
+            if not excluded and outcome["bucket"] != "deploy" and not self._forgotten(outcome):
                 self.counts["learned"] += 1
                 time, context = min(outcome["ts"], outcome["decided"]), self._vector(outcome["context"])
                 for slot, arm in enumerate(outcome["arms"]):
@@ -132,7 +161,7 @@ class Audit:
             elif click["ts"] <= end and arm in arms:
                 earned[arms.index(arm)].append(click.get("reward", 1.0))
         reason = "stale" if outcome.get("stale") else "not_shown" if hidden else None
-        if excluded == "lost":
+        if excluded in ("lost", "overflow"):
             right = True
         elif reused or outcome["id"] in self._delayed:
             right = all(map(list.__contains__, earned, rewards)) and (excluded == reason or not excluded)
@@ -143,18 +172,19 @@ class Audit:
     def check(self):
         assert not self.faults, "\n".join([str(dict(self.faults)), *self.examples])
         assert not self.counts["lost"], f"{self.counts['lost']} windows were given up"
+        assert self._settings.join.max_memory_mb < 10 or not self.counts["overflow"], "windows overflowed"
         return self
 
-    def check_model(self, engine):
-        """Compare the model that `engine` has read with the outcomes. Returns the largest error."""
-        assert engine.sharing.learned == self.counts["learned"], "the count of outcomes learned is wrong"
-        spec, totals = engine.ledger.spec, engine.ledger.totals(engine.pool.lineup)
+    def check_model(self, journal):
+        """Compare the model that `journal` has read with the outcomes. Returns the largest error."""
+        cells, totals = journal.knowledge.cells, journal.knowledge.totals()
+        assert cells.standing.learned == self.counts["learned"], "the count of outcomes learned is wrong"
         assert not totals.rows[:, statistics.OPEN].any(), "the model still counts open windows"
-        sums = self._sums(spec, engine.ledger.clock_ms)
+        spec, sums = cells.spec, self._sums(cells.spec, cells.standing.clock_ms)
         single = all(slot == 0 for _, slot in sums)
         error = self._statistics_error(spec, totals, sums, single)
         if single and spec.half_life_s is None and spec.ridge and not self.counts["shadow"]:
-            error = max(error, self._solve_error(spec, engine.model(), sums))
+            error = max(error, self._solve_error(spec, journal.model(), sums))
         assert error <= TOLERANCE, f"the stored model is {error:.3g} away from the outcomes"
         return error
 

@@ -8,8 +8,10 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import click
@@ -95,7 +97,10 @@ def test_a_wrong_command_line_would_be_noticed(tmp_path, line):
 
 def test_every_worker_metric_is_explained():
     page = (ROOT / "docs/operations.md").read_text()
-    names = [metric.name.removeprefix("banditstream_worker_") for metric in Status(lambda: 0.0).collect()]
+    names = [
+        metric.name.removeprefix("banditstream_worker_")
+        for metric in Status(lambda: 0.0, SimpleNamespace(counts=Counter())).collect()
+    ]
     assert names and not [name for name in names if f"`{name}`" not in page]
 
 

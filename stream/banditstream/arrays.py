@@ -1,4 +1,7 @@
-"""Names for the array types that cross module boundaries."""
+"""The array types that cross module boundaries, and how arrays grow and divide."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,3 +11,29 @@ Ints = NDArray[np.int64]
 Hashes = NDArray[np.uint64]
 Bytes = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
+
+_Array = TypeVar("_Array", bound=NDArray[Any])
+
+
+def with_room(array: _Array, rows: int) -> _Array:
+    """The array if it has this many rows. Otherwise a copy that has them and more, the new ones zeros."""
+    if rows <= len(array):
+        return array
+    larger = np.zeros_like(array, shape=(rows + rows // 4 + 4, *array.shape[1:]))
+    larger[: len(array)] = array
+    return cast(_Array, larger)
+
+
+def starts_of(counts: Ints | Sequence[int]) -> Ints:
+    """Where each of these runs begins when they lie end to end, and where the last one ends."""
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=starts[1:])
+    return starts
+
+
+def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each label that occurs, with its rows in order. Labels are from 0 to 65,535."""
+    counts = np.bincount(labels)
+    order, starts = np.argsort(labels.astype(np.uint16), kind="stable"), starts_of(counts).tolist()
+    for label in np.flatnonzero(counts).tolist():
+        yield label, order[starts[label] : starts[label + 1]]

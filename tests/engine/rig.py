@@ -1,12 +1,12 @@
-"""Drives one engine by hand, with a clock that moves only when told."""
+"""Drives one engine and its learner by hand, with a clock that moves only when told."""
 
 from collections import defaultdict
 
 import orjson
 
-from banditstream.engine.pipeline import Engine, Offsets
-from banditstream.engine.stored import Bookmark
-from banditstream.formats.records import unkeyed
+from banditstream.engine.routing.clocks import SKEW_MS, Horizon
+from banditstream.engine.standalone import Standalone
+from banditstream.formats.records import dead_letters, unkeyed
 from banditstream.settings import parse_settings
 
 T0 = 1_700_000_000_000
@@ -20,46 +20,45 @@ class Rig:
     """`out[role]` collects what the engine emits. Events are dicts, or raw values."""
 
     def __init__(self, arms=("a", "b", "c"), **sections):
-        self.engine = Engine(parse_settings({"model": {"context_dim": 2}, **sections}), 1)
-        self.engine.adopt(0, Bookmark())
-        self.join, self.counts = self.engine.joins[0], self.engine.counts
+        self.alone = Standalone(parse_settings({"model": {"context_dim": 2}, **sections}))
+        self.engine, self.knowledge, self.model = self.alone.engine, self.alone.knowledge, self.alone.model
+        self.joiner, self.counts = self.engine.joiner, self.engine.counts
         self.now = T0
         self.out = defaultdict(list)
-        self.unread_arms = []
+        self.horizons = {"impressions": Horizon(), "clicks": Horizon()}
         self._offsets = defaultdict(int)
         self.arms(*({"id": arm} for arm in arms))
 
-    def arms(self, *events, key=None):
-        self.engine.pool.read(self._records("arms", events)._replace(key=lambda _: key))
+    @property
+    def learned(self):
+        return self.knowledge.cells.standing.learned
 
-    def decide(self, *events, timestamp=None):
-        """The new decisions."""
+    def arms(self, *events, key=None):
+        self._collect(
+            [dead_letters(self.alone.read_arms(self._records("arms", events)._replace(key=lambda _: key)))]
+        )
+
+    def decide(self, *events, timestamp=None, fresh=False):
+        """The new decisions. With `fresh`, the impressions are known to have come just now."""
         before = len(self.out["decisions"])
         records = self._records("impressions", events)._replace(timestamp=lambda _: timestamp)
-        self.engine.solve()
-        self._collect(self.engine.decide(records, self.now, self._sync_arms))
+        self._collect(self.engine.decide(self.alone.visits(records, self.now, fresh * self.now), self.now))
         return self.out["decisions"][before:]
 
-    def tick(self, *clicks, after_s=0, caught_up=("impressions", "clicks")):
+    def tick(self, *clicks, after_s=0, caught_up=("impressions", "clicks"), event_ms=0):
         """Let time pass, read clicks, and close what is due. Returns the new outcomes."""
         self.now += round(after_s * 1000)
         before = len(self.out["outcomes"])
-        self.engine.join_clicks(self._records("clicks", clicks), self.now)
+        self.alone.read_clicks(self._records("clicks", clicks), self.now)
         for topic in caught_up:
-            getattr(self.join, topic).caught_up(self.now)
-        self._collect(self.engine.close(10**6))
-        offsets = Offsets(self._offsets["impressions"], self._offsets["clicks"], 0)
-        self._collect(self.engine.checkpoint({0: offsets}, self.now)[0])
+            self.horizons[topic] = Horizon(self.now, event_ms, self.now - SKEW_MS)
+        self._collect(self.alone.tick(*self.horizons.values(), 10**6))
         return self.out["outcomes"][before:]
 
     def rewards(self):
         """Close every window, and give each id's rewards."""
         self.tick(after_s=10_000)
         return {outcome["id"]: outcome["rewards"] for outcome in self.out["outcomes"]}
-
-    def _sync_arms(self):
-        self.arms(*self.unread_arms)
-        self.unread_arms = []
 
     def _records(self, topic, events):
         values = [orjson.dumps(event) if isinstance(event, dict) else event for event in events]
@@ -68,9 +67,6 @@ class Rig:
 
     def _collect(self, outgoing):
         for role, keys, values, _ in outgoing:
-            if role == "model":
-                self.engine.sharing.read(self._records(role, values)._replace(key=keys.__getitem__))
-                continue
             parsed = list(map(orjson.loads, values))
             if role != "dead_letters":
                 written = [key if isinstance(key, str) else key.decode() for key in keys]

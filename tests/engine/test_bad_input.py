@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditstream.engine.decisions import Decision
+from banditstream.formats.decisions import Decision
 from tests.engine.rig import T0, Rig, impression
 
 BAD = {
@@ -65,7 +65,7 @@ def test_a_bad_arm_is_reported_once_and_leaves_the_arm_as_it_was():
     rig.tick()
     rig.tick()
     assert [letter["offset"] for letter in rig.out["dead_letters"]] == [1]
-    assert rig.engine.model().totals().features.tolist() == [[2]]
+    assert rig.model().totals().features.tolist() == [[2]]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_nested_fields_that_the_schema_does_not_name_are_ignored(extra):
     contexts = [{"member": True}, {"member": True, "extra": extra}]
     decisions = rig.decide(*(impression(at, context=context) for at, context in enumerate(contexts)))
     assert [(each["context"], each["pool_size"]) for each in decisions] == [(each, 1) for each in contexts]
-    restored = rig.engine.codec.table(msgspec.convert(decisions, list[Decision]))
+    restored = rig.engine.decider.codec.table(msgspec.convert(decisions, list[Decision]))
     assert restored.contexts.tolist() == [[1, 1], [1, 1]]
     assert len(rig.rewards()) == 2 and rig.out["dead_letters"] == []
 

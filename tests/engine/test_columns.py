@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditstream.engine.index import Index
+from banditstream.engine.joining.index import Index
 from banditstream.formats.text import hash_ids, json_column
 
 

@@ -7,18 +7,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditstream.engine.decider import assign_buckets
-from banditstream.engine.decisions import Decision
+from banditstream.engine.deciding.decider import assign_buckets
+from banditstream.formats.decisions import Decision
+from banditstream.formats.records import unkeyed
 from banditstream.formats.text import json_column
 from tests.engine.rig import T0, Rig, impression
 
 
-def test_an_impression_waits_for_arms_that_are_not_read_yet():
-    rig = Rig(arms=[])
-    rig.unread_arms = [{"id": "a"}]
-    assert rig.decide(impression("e"))[0]["arms"] == ["a"]
-    rig.unread_arms = [{"id": "new"}]
-    assert rig.decide(impression("f", candidates=["new"]))[0]["arms"] == ["new"]
+def test_only_impressions_without_any_known_arm_ask_for_the_arms_topic_to_be_read():
+    rig = Rig(arms=["a"])
+    events = [impression(1, candidates=["a", "new"]), impression(2, candidates=["new"]), impression(3)]
+    visits = rig.alone.visits(unkeyed("impressions", list(map(orjson.dumps, events))), T0)
+    assert list(visits.stranded) == [1]
+    rig.arms({"id": "new"})
+    (decided,) = rig.engine.decide(visits, T0)
+    assert [orjson.loads(value).get("candidates") for value in decided.values] == [
+        ["a", "new"],
+        ["new"],
+        None,
+    ]
 
 
 def test_a_truly_empty_pool_gives_a_dead_letter():
@@ -66,7 +73,7 @@ def test_only_the_deploy_bucket_does_not_train():
     buckets = Counter(decision["bucket"] for decision in rig.decide(*map(impression, range(500))))
     rig.rewards()
     assert min(buckets.values()) > 100
-    assert rig.engine.sharing.learned == buckets["holdout"] + buckets["learn"]
+    assert rig.learned == buckets["holdout"] + buckets["learn"]
 
 
 def test_a_user_keeps_a_bucket_and_an_impression_without_one_goes_by_its_id():
@@ -98,7 +105,7 @@ def test_shadow_traffic_teaches_what_was_really_shown():
     assert (shadow["propensities"], bare["propensities"], live["propensities"]) == ([0.25], None, [1])
     rig.tick({"id": "e", "ts": T0})
     assert rig.rewards() == {"e": [1], "f": [0, 0], "g": [0]}
-    totals = rig.engine.model().totals()
+    totals = rig.model().totals()
     assert totals.rows[:3, :2].tolist() == [[0, 0], [1, 0], [2, 1]]
 
 
@@ -136,8 +143,8 @@ def test_decisions_keep_any_text_and_read_back_exactly(impressions, named):
     rig = Rig(arms=["a,", 'b"\n', "é]"], **schema)
     decisions = rig.decide(*impressions, timestamp=T0)
     assert [(d["id"], d["context"]) for d in decisions] == [(e["id"], e["context"]) for e in impressions]
-    table = rig.engine.codec.table(msgspec.convert(decisions, list[Decision]))
-    assert list(map(orjson.loads, rig.engine.codec.decisions(table))) == decisions
+    table = rig.engine.decider.codec.table(msgspec.convert(decisions, list[Decision]))
+    assert list(map(orjson.loads, rig.engine.decider.codec.decisions(table))) == decisions
     outcomes = rig.tick(after_s=700)
     assert [
         {key: outcome[key] for key in d} for outcome, d in zip(outcomes, decisions, strict=True)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditstream.engine import pipeline
+from banditstream.engine.joining import joiner
 from tests.engine.rig import T0, Rig, impression
 
 
@@ -20,13 +20,13 @@ def test_a_click_after_its_window_has_closed_is_late_and_not_an_orphan():
     assert rig.rewards() == {"e": [0]}
     rig.tick({"id": "e", "ts": rig.now})
     rig.tick(after_s=700)
-    assert (rig.counts["clicks_late"], rig.counts["clicks_orphan"], rig.engine.held_clicks) == (1, 0, 0)
+    assert (rig.counts["clicks_late"], rig.counts["clicks_orphan"], rig.joiner.held_clicks) == (1, 0, 0)
 
 
 def test_a_click_before_its_impression_is_held_and_then_joined():
     rig = Rig()
     rig.tick({"id": "e", "ts": T0 + 5000}, after_s=5)
-    assert rig.engine.held_clicks == 1
+    assert rig.joiner.held_clicks == 1
     rig.decide(impression("e"))
     assert rig.rewards() == {"e": [1]}
 
@@ -43,18 +43,18 @@ def test_a_click_without_an_impression_is_dropped_after_the_window_and_counted()
     rig = Rig()
     rig.tick({"id": "ghost", "ts": T0})
     rig.tick(after_s=599)
-    assert (rig.engine.held_clicks, rig.counts["clicks_orphan"]) == (1, 0)
+    assert (rig.joiner.held_clicks, rig.counts["clicks_orphan"]) == (1, 0)
     rig.tick(after_s=5)
-    assert (rig.engine.held_clicks, rig.counts["clicks_orphan"]) == (0, 1)
+    assert (rig.joiner.held_clicks, rig.counts["clicks_orphan"]) == (0, 1)
 
 
 def test_a_flood_of_orphans_makes_room_without_waiting_a_whole_window(monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_HELD_CLICKS", 10)
+    monkeypatch.setattr(joiner, "MAX_HELD_CLICKS", 10)
     rig = Rig()
     rig.tick(*({"id": n, "ts": T0} for n in range(10)))
-    assert rig.engine.crowded
+    assert rig.joiner.crowded
     rig.tick(after_s=3)
-    assert not rig.engine.crowded
+    assert not rig.joiner.crowded
 
 
 def test_repeats_count_once():
@@ -110,28 +110,69 @@ def test_windows_stay_open_while_clicks_lag():
     assert rig.rewards() == {"e": [1], "later": [0]}
 
 
-def test_a_backlog_closes_by_event_time_once_both_topics_have_passed():
+def test_a_backlog_closes_by_event_time_once_both_topics_have_passed_whatever_the_skew():
     rig = Rig()
     rig.now += 10**9
     rig.decide(impression("old"), impression("new", T0 + 700_000))
-    assert rig.tick() == []
-    assert [outcome["id"] for outcome in rig.tick({"id": "new", "ts": T0 + 700_000})] == ["old"]
+    assert rig.tick(event_ms=T0 + 722_000) == rig.tick(caught_up=["clicks"], event_ms=T0 + 723_000) == []
+    assert [outcome["id"] for outcome in rig.tick(event_ms=T0 + 723_000)] == ["old"]
 
 
-def test_a_producer_with_a_fast_clock_closes_nothing():
+def test_an_impression_dated_ahead_holds_no_other_window_open_and_keeps_its_click():
     rig = Rig()
-    rig.decide(impression("e"), impression("fast", T0 + 3_600_000))
-    assert rig.tick({"id": "fast", "ts": T0 + 3_600_000}) == []
+    rig.now += 10**9
+    rig.decide(impression("before"), impression("ahead", T0 + 3_600_000), impression("after"))
+    assert [outcome["id"] for outcome in rig.tick(event_ms=T0 + 800_000)] == ["before", "after"]
+    rig.tick({"id": "ahead", "ts": T0 + 3_600_000})
+    assert rig.rewards() == {"before": [0], "ahead": [1], "after": [0]}
+
+
+@pytest.mark.parametrize("skew_s", [-60, -11, 11, 60])
+def test_stale_means_that_the_impression_waited_however_the_sites_clocks_are_off(skew_s):
+    rig = Rig()
+    ts = T0 + 1000 * skew_s
+    assert not rig.decide(impression("fresh", ts), fresh=True)[0].get("stale")
+    rig.now += 9000
+    assert not rig.decide(impression("waited a little", ts))[0].get("stale")
+    rig.now += 2000
+    assert rig.decide(impression("waited", ts))[0]["stale"]
+    assert rig.decide(impression("came late", rig.now - 71_000), fresh=True)[0]["stale"]
+
+
+def test_only_the_windows_that_do_not_fit_are_left_out_whatever_their_rewards():
+    sizer = Rig()
+    sizer.decide(*map(impression, range(1000, 2000)))
+    rig = Rig(join={"max_memory_mb": sizer.joiner.nbytes / 1e6})
+    assert len(rig.decide(*map(impression, range(1000, 2100)))) == 1100
+    shed = rig.tick(*({"id": n, "ts": T0} for n in range(1000, 2100, 2)))
+    assert {outcome["excluded"] for outcome in shed} == {"overflow"}
+    assert len(shed) == rig.counts["outcomes_overflow"] == pytest.approx(100, abs=2)
+    assert sum(outcome["rewards"][0] for outcome in shed) == pytest.approx(len(shed) / 2, abs=1)
+    assert len(rig.rewards()) == 1100 and rig.learned == 1100 - len(shed)
+
+
+def test_a_shown_arm_outside_the_pool_keeps_its_name_while_other_arms_come_and_go():
+    rig = Rig(arms=range(70))
+    rig.decide(impression("e", shown={"arms": ["outside"]}), *map(impression, range(500)))
+    for number in range(100, 400):
+        rig.arms({"id": number}, {"id": number - 1, "retired": True})
+        rig.decide(impression(f"old{number}", T0 - 10**7, candidates=[number]))
+        rig.tick(event_ms=T0 - 10**6)
+    assert len(rig.engine.decider.codec.names.ids) < 250
+    rig.tick({"id": "e", "ts": T0, "arm": "outside"})
+    assert rig.rewards()["e"] == [1]
+    decided = {decision["id"]: decision["arms"] for decision in rig.out["decisions"]}
+    assert {outcome["id"]: outcome["arms"] for outcome in rig.out["outcomes"]} == decided
 
 
 def test_a_full_engine_closes_a_backlog_that_has_no_clicks():
     rig = Rig(join={"max_memory_mb": 0.05})
     rig.now += 10**7
     rig.decide(*map(impression, range(1000)))
-    assert rig.engine.full
+    assert rig.joiner.full
     assert rig.tick(caught_up=[]) == []
     assert len(rig.tick(caught_up=["clicks"])) == 1000
-    assert not rig.engine.full
+    assert not rig.joiner.full
 
 
 def test_stale_and_undisplayed_decisions_get_outcomes_but_teach_nothing():
@@ -140,8 +181,8 @@ def test_stale_and_undisplayed_decisions_get_outcomes_but_teach_nothing():
     rig.tick({"id": "hidden", "ts": T0, "shown": False})
     rig.rewards()
     assert [outcome.get("excluded") for outcome in rig.out["outcomes"]] == ["stale", "not_shown", None]
-    assert rig.engine.sharing.learned == 1
-    assert rig.engine.model().totals().rows[:, :3].sum(axis=0).tolist() == [1, 0, 0]
+    assert rig.learned == 1
+    assert rig.model().totals().rows[:, :3].sum(axis=0).tolist() == [1, 0, 0]
 
 
 def test_a_slate_credits_clicks_by_arm():

@@ -26,7 +26,7 @@ def shapes(deployment):
 def test_creating_topics_is_safe_to_repeat(bare):
     bare.configure(join={"window_s": 30 * 86_400})
     first, second = (orjson.loads(bare.run("topics", "create", "--json").finish()) for _ in range(2))
-    assert [topic["created"] for topic in first["topics"] + second["topics"]] == [True] * 8 + [False] * 8
+    assert [topic["created"] for topic in first["topics"] + second["topics"]] == [True] * 10 + [False] * 10
     found = shapes(bare)
     assert {role for role, topic in found.items() if topic.partitions == 12} == set(topics.PARTITIONED)
     assert {role for role, topic in found.items() if topic.config["cleanup.policy"] == "compact"} == {
@@ -43,19 +43,19 @@ def test_existing_topics_set_the_count_and_their_faults_are_named(bare):
     for future in admin.create_topics(existing).values():
         future.result()
     wait_until(lambda: shapes(bare)["model"].partitions, "the topics")
+    assert bare.run("topics", "create").returncode == 1 and shapes(bare)["impressions"].partitions == 3
     process = bare.run("topics", "create", "--partitions", 5)
-    assert process.returncode == 1 and shapes(bare)["impressions"].partitions == 3
     for fault in ("5 partitions asked for", "model has 2 partitions", "set cleanup.policy=compact"):
         assert fault in process.log
 
 
-def test_unequal_counts_and_short_retention_are_problems(deployment):
+def test_short_retention_is_a_problem_and_unequal_counts_are_none(deployment):
     found = shapes(deployment)
     assert topics.problems(deployment.settings, found.values()) == []
     found["clicks"] = found["clicks"]._replace(partitions=5)
     found["decisions"].config["retention.ms"] = "1000"
-    retention, counts = topics.problems(deployment.settings, found.values())
-    assert "decisions has retention.ms=1000" in retention and "clicks has 5" in counts
+    (retention,) = topics.problems(deployment.settings, found.values())
+    assert "decisions has retention.ms=1000" in retention
 
 
 def test_deleting_one_deployment_spares_another(deployment, bare):

@@ -97,7 +97,7 @@ def test_a_log_without_propensities_imports_as_the_library_would_learn_it(fresh,
     publish(fresh)
     written = orjson.loads(cli(fresh, "model", "import", tmp_path, "--json").stdout)
     assert written == {"arms": 3, "in_pool": 3, "outcomes": 900}
-    assert_same(live.read_engine(fresh.settings).model(), trained())
+    assert_same(live.read_model(fresh.settings).model(), trained())
 
     contexts, shown, rewards = history()
     listed = {arm["id"]: arm for arm in orjson.loads(cli(fresh, "model", "show", "--json").stdout)["arms"]}
@@ -120,12 +120,12 @@ def test_an_import_fences_an_earlier_one_that_has_not_committed(fresh, tmp_path)
     assert cli(fresh, "model", "import", tmp_path / "model").exit_code == 0
     with pytest.raises(KafkaException):
         earlier.commit_transaction(30)
-    assert live.read_engine(fresh.settings).ledger.rows[:, COUNT].sum() == 900
+    assert live.read_model(fresh.settings).knowledge.cells.rows[:, COUNT].sum() == 900
 
 
 def test_an_export_is_refused_under_other_features_of_the_same_width(tmp_path):
     first, second = (parse_settings({"features": {"context": {name: "boolean"}}}) for name in "xy")
-    live.Engine(first, 1).model().save(tmp_path / "model")
+    live.Journal(first).model().save(tmp_path / "model")
     assert WarmStart(first).from_model(tmp_path / "model").arms == []
     with pytest.raises(InputError, match=r"other \[features\]"):
         WarmStart(second).from_model(tmp_path / "model")

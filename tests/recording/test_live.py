@@ -2,16 +2,13 @@
 
 import json
 import time
-from contextlib import closing
 
 import numpy as np
 import pytest
 
 from banditstream import LinUCB
-from banditstream.engine.pipeline import Engine
 from banditstream.kafka import clients
-from banditstream.kafka.link import KafkaLink
-from banditstream.worker.following import Follower
+from banditstream.operations.live import read_model
 from tests.deployment import wait_until
 from tests.recording.folders import read, traffic, write
 
@@ -25,10 +22,7 @@ def _share_of(worker):
 
 
 def _live_model(deployment):
-    with closing(KafkaLink(deployment.settings.kafka)) as link:
-        engine = Engine(deployment.settings, deployment.partitions)
-        Follower(link, engine, 1, lambda: None).sync()
-        return engine.model()
+    return read_model(deployment.settings).model()
 
 
 def _abort(deployment, value):
@@ -69,7 +63,7 @@ def test_a_live_run_of_two_workers_replays_to_the_same_outcomes_and_model(
             _abort(deployment, {"id": "aborted", "ts": _now_ms(), "context": [1, 0, 0]})
         now_ms, visits, clicks = _now_ms(), [], []
         for n in range(300 * wave, 300 * wave + 300):
-            ts = now_ms - 60_000 * (n % 100 == 1)  # too old to be displayed
+            ts = now_ms - 120_000 * (n % 100 == 1)  # too old to be displayed
             dated = {"ts": ts} if n % 7 else {}
             visits.append(
                 {"id": n, "user": n % 500, "context": [1, *rng.random(2).tolist()], **dated, **extras[n % 8]}

@@ -9,7 +9,7 @@ import pytest
 
 from banditstream import LinUCB
 from banditstream.errors import BanditStreamError, InputError
-from banditstream.recording import driver, lines, timeline
+from banditstream.recording import lines, timeline
 from tests.recording.folders import at, click, read, run, traffic, visit, write
 
 
@@ -164,8 +164,7 @@ def test_an_impression_that_says_what_was_shown_needs_no_decision(tmp_path):
     }
 
 
-def test_retired_arms_are_folded_away_and_still_shape_the_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "_CHECKPOINT_POOL_CHANGES", 8)
+def test_retired_arms_are_folded_away_and_still_shape_the_model(tmp_path):
     rng = np.random.default_rng(0)
     features = rng.random((120, 2))
     arms = [

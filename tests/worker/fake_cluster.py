@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from functools import partial
 
+from banditstream.formats.records import STOCK_BYTES
 from banditstream.kafka.ports import Assignment, Interrupted
 from banditstream.kafka.topics import PARTITIONED, ROLES
 from tests.worker.fake_log import Log, Reader, Transaction
@@ -24,6 +25,7 @@ class Cluster:
     def __init__(self, settings, partitions, seed):
         self.settings, self.random, self.now = settings, random.Random(seed), 1.7e9
         self.logs = {role: [Log() for _ in range(partitions if role in PARTITIONED else 1)] for role in ROLES}
+        self.partitioners = dict.fromkeys(ROLES, lambda key: zlib.crc32(key.encode()))
         self.faults, self.seen = 0.0, Counter()
         self.transaction_s = self.random.choice([1, 4]) * SESSION_S  # a zombie's may outlive its session
         self.meanwhile = self.sleep
@@ -57,7 +59,7 @@ class Cluster:
 
     def produce(self, role, key, value):
         logs = self.logs[role]
-        logs[zlib.crc32(key.encode()) % len(logs)].append(key, value)
+        logs[self.partitioners[role](key) % len(logs)].append(key, value)
 
     def read(self, role):
         for partition, log in enumerate(self.logs[role]):
@@ -74,8 +76,8 @@ class Cluster:
             self.generation, self.rebalancing = self.generation + 1, False
             links = self.random.sample(list(self.members), len(self.members))
             for first, each in enumerate(links):
-                partitions = range(first, len(self.logs["impressions"]), len(links))
-                self.members[each] = Assignment(self.generation, tuple(partitions))
+                partitions = range(first, len(self.logs["relay"]), len(links))
+                self.members[each] = Assignment(self.generation, tuple(partitions), each)
 
     def finish(self, transaction, committed):
         """The outcome is fixed at once, but each partition hears of it in its own time."""
@@ -95,17 +97,19 @@ class Cluster:
 
 
 class Link:
-    """One process's `kafka.ports.Link`. Any call may crash it, or freeze it while the others go on."""
+    """One thread's `kafka.ports.Link`. Any call may crash it, or freeze it while the others go on."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, who=""):
+        self._who = who
+        self.sleep = cluster.meanwhile if who else cluster.sleep  # no decision waits for the second thread
         self.cluster, self.heard, self.readers = cluster, cluster.now, {}
         self._assignment = self._transaction = None
 
     def call(self, name, freezes=1):
         cluster = self.cluster
-        if cluster.chance(0.0015 * min(freezes, 3), f"crash in {name}"):
+        if cluster.chance(0.0015 * min(freezes, 3), f"{self._who}crash in {name}"):
             raise Crash
-        if cluster.chance(0.0015 * freezes, f"freeze in {name}"):
+        if cluster.chance(0.0015 * freezes, f"{self._who}freeze in {name}"):
             cluster.meanwhile(cluster.random.uniform(0.1, 3 * SESSION_S))
         self.heard = cluster.now
 
@@ -119,7 +123,7 @@ class Link:
     def assignment(self, wait_s=0):
         cluster = self.cluster
         self.call("assignment")
-        self._settle()
+        self.settle()
         if self not in cluster.members and self._assignment and cluster.chance(0.6):
             return self._assignment  # a zombie that has not heard yet
         if self not in cluster.members or cluster.rebalancing:
@@ -137,40 +141,45 @@ class Link:
             return None
         return {each: cluster.offsets[role, each] for each in partitions if (role, each) in cluster.offsets}
 
-    def ask_offsets(self, role, partitions, end):
+    def ask_committed(self, wanted):
+        found = [each for role in wanted for each in self.committed(role, wanted[role], False).values()]
+        return lambda wait_s: found
+
+    def ask_offsets(self, role, partitions, end, stable=False):
         cluster, logs = self.cluster, self.cluster.logs[role]
         self.call("ask", 1 if end else 5)  # only a restore asks for first offsets
-        offsets = {each: logs[each].end if end else logs[each].first for each in partitions}
+        offsets = {p: logs[p].stable if stable else logs[p].end if end else logs[p].first for p in partitions}
         down = any(cluster.now < logs[each].down_until for each in partitions)
         ready = cluster.now + (1.0 if down else cluster.random.random() if cluster.chance(0.02) else 0)
 
         def answer(wait_s):
             if cluster.now < ready:
-                return cluster.sleep(wait_s)
+                return self.sleep(wait_s)
             if down:
                 raise Interrupted("no leader")
             return offsets
 
         return answer
 
-    def reader(self, role):
-        if role not in self.readers:
-            self.readers[role] = Reader(self, role)
-        return self.readers[role]
+    def reader(self, role, purpose=""):
+        if (role, purpose) not in self.readers:
+            self.readers[role, purpose] = Reader(self, role)
+        return self.readers[role, purpose]
 
-    def commit(self, outgoing, offsets):
+    def commit(self, outgoing, offsets, under):
         cluster = self.cluster
-        self._settle()
+        self.settle()
         self._transaction = transaction = Transaction()
         cluster.later(cluster.transaction_s, partial(cluster.finish, transaction, False))
         for role, keys, values, partitions in outgoing:
             self._step("produce")
             for key, value, partition in zip(keys, values, partitions, strict=True):
+                assert len(value or b"") <= STOCK_BYTES
                 cluster.logs[role][partition].append(key, value, transaction)
         offsets = list(offsets)
         self._step("offsets")
-        if offsets and (self not in cluster.members or self._assignment.epoch != cluster.generation):
-            cluster.seen["fenced"] += 1
+        if offsets and (under.membership not in cluster.members or under.epoch != cluster.generation):
+            cluster.seen[f"{self._who}fenced"] += 1
             cluster.finish(transaction, False)
             raise Interrupted("fenced")
         transaction.offsets = list(offsets)
@@ -178,7 +187,7 @@ class Link:
         self._step("commit")
         cluster.finish(transaction, True)
         self.call("committing", 3)
-        if cluster.chance(0.01, "answer lost"):
+        if cluster.chance(0.01, f"{self._who}answer lost"):
             raise Interrupted("the commit timed out, but it had taken effect")
 
     def _step(self, name):
@@ -186,10 +195,10 @@ class Link:
         if self._transaction.committed is not None:
             self.cluster.seen["timed out"] += 1
             raise Interrupted("the transaction timed out")
-        if self.cluster.chance(0.005, "abort"):
+        if self.cluster.chance(0.005, f"{self._who}abort"):
             raise Interrupted(f"{name} failed")
 
-    def _settle(self):
+    def settle(self):
         """A producer's next call waits for the markers of its last transaction."""
         if transaction := self._transaction:
             self.cluster.finish(transaction, False)

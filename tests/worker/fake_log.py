@@ -96,7 +96,7 @@ class Reader:
             if len(entries) <= count and not cluster.chance(0.1):
                 self.positions[partition] = max(position, log.stable)
         if not found and wait_s:
-            cluster.sleep(wait_s)
+            self._link.sleep(wait_s)
         self.records_read += len(found)
         return Records(
             cluster.settings.kafka.topic(self._role),

@@ -14,12 +14,12 @@ from confluent_kafka import IsolationLevel, KafkaException, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 from prometheus_client.parser import text_string_to_metric_families
 
-from banditstream.engine.pipeline import Engine
-from banditstream.engine.stored import read_bookmark
+from banditstream.following.replica import Replica
+from banditstream.formats.relay import Bookmark, read_mark
 from banditstream.kafka import clients
 from banditstream.kafka.link import KafkaLink
 from banditstream.kafka.ports import Interrupted
-from banditstream.worker.following import Follower
+from banditstream.operations.live import patient
 from tests.audit import Audit
 from tests.deployment import Deployment, wait_until
 
@@ -39,6 +39,7 @@ class Site(Deployment):
         )
         self.configure(**sections)
         self.delayed, self.sent, self.pool = set(), 0, []
+        # By role: librdkafka's name for a partitioner, or a function from an event to its key and partition.
         self.partitioners = {"impressions": "consistent_random", "clicks": "consistent_random"}
         self._random, self._arm_numbers, self._writers = random.Random(0), itertools.count(), {}
         self._owed = (0, [])
@@ -124,18 +125,20 @@ class Site(Deployment):
 
     def _write(self, role, events):
         partitioner = self.partitioners.get(role, "consistent_random")
+        place = partitioner if callable(partitioner) else lambda event: (event["id"],)
+        partitioner = "consistent_random" if callable(partitioner) else partitioner
         if partitioner not in self._writers:
             fixed = {"partitioner": partitioner, "sticky.partitioning.linger.ms": 0, "retry.backoff.ms": 20}
             self._writers[partitioner] = clients.producer(self.settings.kafka, fixed)
         producer, topic = self._writers[partitioner], self.topic(role)
         for event in events:
-            producer.produce(topic, orjson.dumps(event), event["id"])
+            producer.produce(topic, orjson.dumps(event), *place(event))
         assert producer.flush(240) == 0, f"could not write to {topic}"
 
     # Checks
 
     def ends(self, role, committed=False):
-        count = self.partitions if role not in ("arms", "model", "dead_letters") else 1
+        count = len(self.admin.list_topics(self.topic(role), timeout=30).topics[self.topic(role)].partitions)
         level = IsolationLevel.READ_COMMITTED if committed else IsolationLevel.READ_UNCOMMITTED
         request = {TopicPartition(self.topic(role), each): OffsetSpec.latest() for each in range(count)}
         futures = self.admin.list_offsets(request, isolation_level=level, request_timeout=10)
@@ -160,36 +163,40 @@ class Site(Deployment):
             self.wait(drained, "every window to close", timeout_s)
 
     def _drained(self, link):
-        for role in ("clicks", "impressions"):
-            commits = link.committed(role, range(self.partitions), stable=False)
-            if {each: commit.offset for each, commit in commits.items()} != self.ends(role):
+        for role in ("clicks", "impressions", "relay", "lessons"):
+            ends = self.ends(role)
+            commits = link.committed(role, list(ends), stable=False)
+            if role == "relay":  # partitions that were added to it stay unused
+                bookmarks = [read_mark(commit.metadata, Bookmark) for commit in commits.values()]
+                ends = {each: end for each, end in ends.items() if each < self.partitions}
+            if {each: commit.offset for each, commit in commits.items()} != ends:
                 return False
-        bookmarks = [read_bookmark(commit.metadata) for commit in commits.values()]
         return all(each and each.head == each.tail for each in bookmarks) and all(
             self.ends(role) == self.ends(role, committed=True)
             for role in ("decisions", "outcomes", "dead_letters")
         )
 
-    def audit(self):
+    def audit(self, **options):
         def read(role):
             return ((each.partition(), each.offset(), each.value()) for each in self.messages(role))
 
-        return Audit(read, self.settings, self.delayed, self.encoded)
+        return Audit(read, self.settings, self.delayed, self.encoded, **options)
 
     def encoded(self, context):
         return context
 
     def stored(self):
-        """An engine that has read the stored model as a new worker would."""
+        """The stored model, as a new worker would read it."""
         with closing(KafkaLink(self.settings.kafka)) as link:
-            follower = Follower(link, Engine(self.settings, self.partitions), 1, lambda: None)
-            follower.sync()
-        return follower.engine
+            return Replica(self.settings, patient(link)).journal
 
-    def check(self):
+    def learned(self):
+        return self.stored().knowledge.cells.standing.learned
+
+    def check(self, **options):
         """Drain, and audit the topics and the stored model. Returns the audit's counts."""
         self.drain()
-        audit = self.audit().check()
+        audit = self.audit(**options).check()
         audit.check_model(self.stored())
         assert audit.counts["decisions"] >= self.sent > 0
         return audit.counts

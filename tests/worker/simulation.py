@@ -5,13 +5,17 @@ from functools import partial
 
 import orjson
 
-from banditstream.engine.pipeline import Engine
-from banditstream.engine.stored import read_bookmark
+from banditstream.following.replica import Replica
+from banditstream.formats import lessons
+from banditstream.formats.records import STOCK_BYTES
+from banditstream.formats.relay import Bookmark, read_mark
+from banditstream.formats.text import json_column
+from banditstream.kafka.waiting import Waiter
 from banditstream.settings import parse_settings
-from banditstream.worker.following import Follower
 from banditstream.worker.member import Member
 from tests.audit import Audit
 from tests.worker.fake_cluster import Cluster, Crash, Link
+from tests.worker.fake_log import Log
 
 WINDOW_S, GRACE_S = 2.0, 0.5
 PLAIN = {"context_dim": 2, "arm_dim": 2, "alpha": 1.0, "ridge": 0.7, "shared_ridge": 1.3}
@@ -19,7 +23,7 @@ SCHEMA = {"age": {"type": "number", "missing": "center"}, "new": {"type": "boole
 
 
 class Simulation:
-    """`options` may hold "slates", "shadow", "named", "half-life", "backpressure" and "no staleness"."""
+    """`options` may hold "slates", "shadow", "named", and the rest of `OPTIONS`."""
 
     def __init__(self, seed, partitions=3, options=(), checkpoint_s=0.6):
         self.options = options
@@ -34,14 +38,17 @@ class Simulation:
             tree["features"] = {"context": SCHEMA}
         if "half-life" in options:
             tree["model"]["half_life_s"] = 5.0
-        if "backpressure" in options:
-            tree["join"]["max_memory_mb"] = 0.02
+        if "little memory" in options:
+            tree["join"]["max_memory_mb"] = 0.004
         if "no staleness" in options:
             tree["join"]["max_decision_delay_s"] = float("inf")
         self.settings = parse_settings(tree)
         self.cluster = cluster = Cluster(self.settings, partitions, seed)
         self.random, cluster.meanwhile = cluster.random, self.run
-        self.members, self._busy = {}, []
+        self.members, self._busy, self._due, self.forgotten = {}, [], {}, []
+        if "any key" in options:
+            cluster.logs["clicks"].append(Log())
+            cluster.partitioners |= dict.fromkeys(_INPUTS, lambda key: self.random.randrange(60))
         self.pool, self._sent, self._numbers = [], [], itertools.count()
         for _ in range(4):
             self.add_arm()
@@ -49,8 +56,8 @@ class Simulation:
     # Workers
 
     def start(self, **options):
-        link = Link(self.cluster)
-        self.members[link] = Member(self.settings, link, self.cluster, **options)
+        links = link, _ = Link(self.cluster), Link(self.cluster, "learner ")
+        self.members[link] = Member(self.settings, links, self.cluster, record_bytes=STOCK_BYTES, **options)
         return link
 
     def stop(self, link):
@@ -58,24 +65,32 @@ class Simulation:
         self.cluster.leave(link)
 
     def run(self, seconds):
-        """Step the members in random order. A frozen one is further down the call stack."""
+        """Step the members' two threads in random order. A frozen one is further down the call stack."""
         until = self.cluster.now + seconds
         while self.cluster.now < until:
             self.cluster.sleep(0.01)
-            if not (free := [link for link in self.members if link not in self._busy]):
+            threads = [
+                (link, each) for link, member in self.members.items() for each in (member, member.keeper)
+            ]
+            if not (
+                free := [
+                    thread
+                    for thread in threads
+                    if thread not in self._busy and self._due.get(thread[1], 0) <= self.cluster.now
+                ]
+            ):
                 continue
-            self._busy.append(link := self.random.choice(free))
-            member = self.members[link]
+            self._busy.append(thread := self.random.choice(free))
             try:
-                member.step()
-                self.cluster.seen["full"] += bool(member.follower and member.follower.engine.full)
+                self._due[thread[1]] = (thread[1].step() or 0) + self.cluster.now
             except Crash:
-                if self.members.pop(link, None):
+                if self.members.pop(thread[0], None):
                     self.cluster.later(self.random.random(), self.start)
             finally:
                 self._busy.pop()
-            for each in free:  # their heartbeats go on in the background
-                each.heard = self.cluster.now
+            for link, each in free:  # their heartbeats go on in the background
+                if isinstance(each, Member):
+                    link.heard = self.cluster.now
 
     def drain(self):
         """Stop the faults, and run until every impression is read and every window is closed."""
@@ -83,45 +98,53 @@ class Simulation:
         self.run(WINDOW_S + 1)
         for _ in range(200):
             self.run(1)
-            logs = self.cluster.logs
-            offsets = [
-                self.cluster.offsets.get((role, p)) for role in _INPUTS for p in range(len(logs[role]))
-            ]
-            ends = [log.end for role in _INPUTS for log in logs[role]]
-            bookmarks = [
-                read_bookmark(each.metadata) for each in offsets if each and each.role == "impressions"
-            ]
-            read = [each and each.offset for each in offsets] == ends
-            if read and all(each.head == each.tail for each in bookmarks) and not logs["model"][0].open:
-                return self.run(2)
+            logs, offsets = self.cluster.logs, self.cluster.offsets
+            places = [(role, p) for role in (*_INPUTS, "relay", "lessons") for p in range(len(logs[role]))]
+            if all(
+                place in offsets and offsets[place].offset == logs[place[0]][place[1]].end for place in places
+            ):
+                bookmarks = [
+                    read_mark(offsets[place].metadata, Bookmark) for place in places if place[0] == "relay"
+                ]
+                if all(each.head == each.tail for each in bookmarks) and not logs["model"][0].open:
+                    return self.run(3)
         raise AssertionError("the group made no progress")
 
     def count(self, role):
         return sum(1 for _ in self.cluster.read(role))
 
     def stored(self):
-        """A follower that has read the stored model as a new worker would."""
-        follower = Follower(
-            Link(self.cluster), Engine(self.settings, len(self.cluster.logs["clicks"])), 1, lambda: None
-        )
-        follower.sync()
-        follower.engine.advance(follower.engine.sharing.heard_ms)
-        return follower
+        """The stored model, as a new worker would read it."""
+        return Replica(self.settings, Waiter(Link(self.cluster), lambda: None, self.cluster.sleep)).journal
 
     def audit(self):
         named = "named" in self.options
         vector = (lambda c: [1, c["age"], 1 if c["new"] else -1]) if named else list
-        return Audit(self.cluster.read, self.settings, vector=vector)
+
+        def forgotten(outcome):
+            return any(
+                a <= outcome["ts"] < b and user in (None, outcome["user"]) for a, b, user in self.forgotten
+            )
+
+        # An impression is up to 1 s on its way, and one that is 2 s old may still count as fresh.
+        return Audit(self.cluster.read, self.settings, vector=vector, forgotten=forgotten, behind_s=3)
 
     def check(self):
         """Audit the topics, the stored model, and the copy of it that each running worker holds."""
         audit = self.audit().check()
-        audit.check_model(self.stored().engine)
+        audit.check_model(self.stored())
         for member in self.members.values():
-            if member.status.serving:
-                member.follower.sync()
-                audit.check_model(member.follower.engine)
+            if replica := member.keeper.replica:
+                replica.reach(None)
+                audit.check_model(replica.journal)
         return audit
+
+    def forget(self, since_ms, until_ms, user=None):
+        self.forgotten.append((since_ms, until_ms, user))
+        key = user and int(lessons.user_keys(json_column([user]))[0])
+        self.cluster.logs["lessons"][0].append(
+            None, *lessons.outgoing([lessons.Forget(since_ms, until_ms, key)]).values
+        )
 
     # Traffic
 
@@ -185,7 +208,7 @@ class Simulation:
         cluster, kind = self.cluster, self.random.choice(_TROUBLES)
         cluster.seen[kind] += 1
         log = self.random.choice(
-            cluster.logs[self.random.choice(["clicks", "clicks", "model", *_INPUTS, "arms"])]
+            cluster.logs[self.random.choice(["clicks", "relay", "model", "lessons", *_INPUTS, "arms"])]
         )
         if kind == "join" and len(self.members) < 4:
             self.start()
@@ -197,25 +220,43 @@ class Simulation:
             log.down_until = cluster.now + self.random.uniform(0, 3 * WINDOW_S)
         elif kind == "compaction":
             cluster.logs["model"][0].compact()
+        elif kind == "growth" and "any key" in self.options:
+            cluster.logs[self.random.choice(_INPUTS)].append(Log())
+        elif kind == "forgetting" and "forgetting" in self.options:
+            since_ms = int(1000 * (cluster.now - self.random.uniform(0, 8)))
+            self.forget(*self.random.choice([(since_ms, since_ms + 1500), (0, int(1000 * cluster.now), "7")]))
 
 
 _INPUTS = ("impressions", "clicks")
-_TROUBLES = ("join", "join", "leave", "leave", "lag", "outage", "compaction")
-_OPTIONS = ("slates", "shadow", "named", "half-life", "backpressure", "no staleness")
+_TROUBLES = (
+    "join",
+    "join",
+    "leave",
+    "leave",
+    "lag",
+    "outage",
+    "compaction",
+    "growth",
+    "forgetting",
+    "forgetting",
+)
+OPTIONS = ("slates", "shadow", "named", "half-life", "little memory", "no staleness", "any key", "forgetting")
 
 
 def run_schedule(seed, seconds=12):
     """One random schedule. Returns what happened in it."""
-    options = [name for at, name in enumerate(_OPTIONS) if seed * 2654435761 >> 8 + 2 * at & 3 == 0]
+    options = [name for at, name in enumerate(OPTIONS) if seed * 2654435761 >> 8 + 2 * at & 3 == 0]
     simulation = Simulation(seed, partitions=1 + seed % 3, options=options)
     cluster = simulation.cluster
     cluster.faults = simulation.random.choice([0.5, 2, 4])
     for _ in range(simulation.random.randint(1, 3)):
         simulation.start()
     simulation.traffic(seconds)
-    for _ in range(14):
+    for _ in range(18):
         cluster.later(simulation.random.uniform(0, seconds), simulation.trouble)
     simulation.run(seconds + 1)
     simulation.drain()
-    cluster.seen["fold"] += bool(simulation.stored().engine.ledger.archive.size)
+    cluster.seen["fold"] += bool(simulation.stored().knowledge.cells.archive.size)
+    cluster.seen["relayed"] += any(b"impression/" in value for *_, value in cluster.read("relay"))
+    cluster.seen["forgot"] += len(simulation.forgotten)
     return cluster.seen + simulation.check().counts

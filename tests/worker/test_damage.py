@@ -1,9 +1,8 @@
 """Logs with odd endings, and state or records that are gone: a loud stop, and a way on."""
 
-import re
-
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka.admin import ConfigResource
 
 from banditstream.kafka import clients, topics
 from tests.worker.live import metrics, refusal
@@ -30,7 +29,7 @@ def test_a_restore_ends_when_the_logs_end_in_aborts_markers_or_gaps(site):
     producer = clients.producer(site.settings.kafka, {"transactional.id": site.topic("arms")})
     producer.init_transactions(60)
     producer.begin_transaction()
-    for role in ("arms", "model", "impressions", "clicks", "decisions"):
+    for role in ("arms", "model", "impressions", "clicks", "decisions", "relay", "lessons"):
         for partition in site.ends(role):
             producer.produce(site.topic(role), b"aborted", b"key", partition)
     producer.flush(60)
@@ -55,39 +54,60 @@ def test_an_emptied_model_topic_is_reported_and_can_be_accepted(site):
     worker = site.ready_worker("--accept-loss")
     site.visit(100)
     site.drain()
-    assert metrics(worker)["losses_accepted"] == 4
-    site.audit().check()
-    assert 0 < site.stored().sharing.learned <= 100
+    assert metrics(worker)["losses_accepted"]
+    site.check()  # the lessons are all still there, so nothing of the model is lost
 
 
-def lose(site, is_lost):
-    """As a faulty copy would: make the model topic again, without some of its keys."""
+def test_a_missing_delta_is_reported(site):
+    run_and_stop(site)
     records = [(each.key(), each.value()) for each in site.messages("model")]
     site.admin.delete_topics([site.topic("model")])[site.topic("model")].result()
     site.wait(lambda: topics.create_topics(site.settings), "a new model topic")
-    site.produce("model", [record for record in records if not is_lost(record[0])])
+    site.produce("model", [record for record in records if record[0] != b"delta/1/0"])
+    assert f"state is missing from {site.topic('model')}" in refusal(site.worker())
 
 
-@pytest.mark.parametrize("what", ["the archive", "rows of retired arms"])
-def test_the_loss_of_what_retired_arms_left_is_reported_and_can_be_accepted(site, what):
+@pytest.mark.parametrize("damage", ["retention", "a malformed last record"])
+def test_arms_that_their_topic_has_lost_keep_their_place_and_what_they_learned(site, damage):
     run_and_stop(site)
-    site.configure(join={"window_s": 600.0})
-    worker = site.ready_worker()
-    # One open window keeps a1 from being folded, while the other partitions seal their rows of it.
-    site.produce("impressions", [{"id": "e", "context": [1] * 6, "shown": {"arms": ["a1"]}}])
-    site.read("decisions", 201)
-    site.produce("arms", [("a0", None), ("a1", None)])
-    site.wait(lambda: len(site.stored().ledger.archive), "a0 to be folded")
-    worker.stop()
-    site.ready_worker().stop()
-    sealed = {key for each in site.messages("model") if re.match(rb"cell/./0/[1-9].*a1$", key := each.key())}
-    lose(site, ({b"archive/0"} if what == "the archive" else {min(sealed)}).__contains__)
-    message = refusal(site.worker())
-    assert f"{site.topic('model')} has lost" in message and what in message and "--accept-loss" in message
-    worker = site.ready_worker("--accept-loss")
-    assert metrics(worker)["losses_accepted"] == 1
-    worker.stop()
-    site.ready_worker()  # the flag is needed once
+    before = site.stored().model()
+    if damage != "retention":
+        site.produce("arms", [(arm, b"{") for arm in site.pool])
+    # As retention or compaction would: only the malformed records are left, if any.
+    site.admin.alter_configs(
+        [ConfigResource("topic", site.topic("arms"), {"cleanup.policy": "delete"})]
+    ).popitem()[1].result()
+    assert "cleanup.policy=delete" in refusal(site.worker())
+    site.admin.delete_records([TopicPartition(site.topic("arms"), 0, 20)]).popitem()[1].result()
+    site.admin.alter_configs(
+        [ConfigResource("topic", site.topic("arms"), {"cleanup.policy": "compact"})]
+    ).popitem()[1].result()
+    site.ready_worker()
+    site.produce("impressions", [{"id": "probe", "context": [1] * 6, "slots": 20}])
+    assert sorted(site.read("decisions", 201), key=lambda each: len(each["arms"]))[-1]["pool_size"] == 20
+    site.drain()
+    after = site.stored().model()
+    assert after.arms == before.arms and (after.totals().rows[:, 0] >= before.totals().rows[:, 0]).all()
+    assert site.stored().knowledge.cells.archive.size == 0
+
+
+def test_huge_records_do_not_stop_a_worker_on_topics_with_the_stock_limit(site):
+    stock = {"max.message.bytes": "1048588"}
+    for role in ("decisions", "outcomes", "dead_letters", "relay", "lessons"):
+        site.admin.alter_configs([ConfigResource("topic", site.topic(role), stock)]).popitem()[1].result()
+    site.configure(model={"context_dim": None}, features={"context": {"a": "number"}})
+    growing = b'{"id": "grows", "context": {"a": 1, "b": [%b]}}' % b",".join([b"1e15"] * 100_000)
+    site.produce(
+        "impressions",
+        [("bad", b"{" + b"\xff" * 1_000_000), ("grows", growing), {"id": "e", "context": {"a": 1}}],
+    )
+    site.produce("clicks", [("bad", b'"' * 1_000_000)])
+    site.produce("arms", [("bad", b"\x01" * 1_000_000)])
+    site.ready_worker()
+    assert [each["id"] for each in site.read("outcomes", 1)] == ["e"]
+    letters = site.read("dead_letters", 4)
+    assert sum(letter.get("value_bytes", 0) >= 1_000_000 for letter in letters) == 3
+    assert sum("max.message.bytes" in letter["cause"] for letter in letters) == 1
 
 
 def test_retention_past_the_committed_offset_stops_the_worker_until_loss_is_accepted(site):

@@ -7,11 +7,12 @@ from tests.worker.live import metrics, refusal
 STEPS = ("first record", "all records", "offsets", "committing", "committed")
 
 
-def test_kill_at_each_step_of_both_commits_loses_and_doubles_nothing(site):
+def test_kill_at_each_step_of_every_commit_loses_and_doubles_nothing(site):
     site.configure(join={"max_decision_delay_s": float("inf")})
     site.produce("impressions", [("bad", b"{")])
     with site.traffic():
         trips = [f"SIGKILL:{topic}:{step}" for topic in ("decisions", "outcomes") for step in STEPS]
+        trips += [f"SIGKILL:model:{step}" for step in STEPS]  # the learner's
         for worker in [site.worker(trip=trip) for trip in trips]:
             assert worker.wait(240) == -signal.SIGKILL and worker.events("tripped"), worker.log
         site.ready_worker()
@@ -50,11 +51,11 @@ def test_open_windows_close_once_after_a_kill_with_no_more_traffic(site):
     assert site.check()["rewarded"]
 
 
-def test_scaling_under_backpressure_and_during_a_restore(site):
+def test_scaling_with_full_memory_and_during_a_restore(site):
     site.configure(join={"max_memory_mb": 0.05, "max_decision_delay_s": float("inf")})
     with site.traffic():
         first = site.ready_worker()
-        site.wait(lambda: metrics(first)["backpressure"], "backpressure")
+        site.wait(lambda: metrics(first)["outcomes_overflow"], "full memory")
         restoring = site.worker(trip="restore")
         restoring.wait_for("tripped")
         assert not restoring.events("worker ready")
@@ -80,4 +81,33 @@ def test_an_instance_id_ends_its_predecessors_transaction_and_refuses_a_twin(sit
         third = site.worker()
         assert "kafka.instance_id" in refusal(second)
         third.wait_for("worker ready")
+    site.check()
+
+
+def test_sigterm_hands_over_at_once_also_with_an_instance_id(site):
+    patient = {
+        "session.timeout.ms": "600000",
+        "max.poll.interval.ms": "600000",
+        "heartbeat.interval.ms": "200",
+    }
+    workers = []
+    for name in "ab":
+        site.configure(kafka={"instance_id": name, "client": patient})
+        workers.append(site.ready_worker())
+    site.wait(lambda: [metrics(each)["partitions"] for each in workers] == [2, 2], "two shards each")
+    workers[0].stop()
+    site.visit(200)
+    site.check()  # long before its session would end
+
+
+def test_a_frozen_learner_is_fenced_and_decisions_go_on_meanwhile(site):
+    site.configure(kafka={"client": site.settings.kafka.client | {"transaction.timeout.ms": "60000"}})
+    site.ready_worker().stop()
+    with site.traffic():
+        zombie = site.worker(trip="SIGSTOP:model:all records")
+        zombie.wait_for("tripped")
+        heir = site.ready_worker()
+        site.wait(lambda: metrics(heir)["decisions"], "decisions")
+        zombie.send_signal(signal.SIGCONT)
+        zombie.wait_for("reading the model again after a failure")
     site.check()

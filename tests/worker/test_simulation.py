@@ -3,20 +3,23 @@
 import os
 from collections import Counter
 
-import msgspec
 import orjson
 import pytest
 import structlog
 
+from banditstream.engine.learning import journal
 from banditstream.errors import ClusterError
-from banditstream.worker import member
+from banditstream.following import tenure
+from banditstream.formats import journal as journal_format
+from banditstream.worker import shift
 from tests.worker.simulation import Simulation, run_schedule
 
 SCHEDULES = 400
 
 
 @pytest.fixture(autouse=True)
-def quiet():
+def quiet(monkeypatch):
+    monkeypatch.setattr(shift, "_RELAYING_WAIT_S", 0.05)  # simulated time passes only in waits
     with structlog.testing.capture_logs():
         yield
 
@@ -35,14 +38,29 @@ def test_random_schedules_lose_and_double_nothing(monkeypatch):
     seen = Counter()
     for seed in [int(os.environ["SEED"])] if "SEED" in os.environ else range(SCHEDULES):
         # Small pieces make transactions that go on reading after they have begun to write.
-        monkeypatch.setattr(member, "PIECE", 2 if seed % 2 else 1000)
+        monkeypatch.setattr(shift, "PIECE", 2 if seed % 2 else 1000)
+        # And small limits make snapshots, changes of several transactions, and statistics that are kept.
+        small = seed % 5 < 2
+        monkeypatch.setattr(journal, "MOST_RECORDS", 12 if small else 2000)
+        monkeypatch.setattr(journal_format, "PART_BYTES", 500 if small else 900_000)
+        monkeypatch.setattr(tenure, "PARTS_AT_ONCE", 3)
+        monkeypatch.setattr(tenure, "KEEP_EVERY_MS", 4000 if small else 86_400_000)
         try:
             seen += run_schedule(seed)
         except Exception as error:
             raise AssertionError(f"the schedule with SEED={seed} failed") from error
     if "SEED" not in os.environ:
         steps = [f"{fault} in {at}" for fault in ("crash", "freeze") for at in ("read", "offsets", "commit")]
-        wanted = [*steps, "fenced", "timed out", "answer lost", "abort", "full", "fold", "stale", "rewarded"]
+        faults = [*steps, "fenced", "answer lost", "abort"]
+        wanted = [
+            *faults,
+            *(f"learner {fault}" for fault in faults),
+            "timed out",
+            "overflow",
+            "fold",
+            "stale",
+        ]
+        wanted += ["rewarded", "relayed", "forgot"]
         assert [name for name in wanted if seen[name] < 10] == []
 
 
@@ -78,10 +96,10 @@ def test_the_audit_notices_a_model_that_is_slightly_off():
     simulation = served(seconds=10, churn=1)
     audit = simulation.check()
     for part in ("rows", "archive"):
-        engine = simulation.stored().engine
-        getattr(engine.ledger, part)[:] *= 1 + 1e-5
+        stored = simulation.stored()
+        getattr(stored.knowledge.cells, part)[:] *= 1 + 1e-5
         with pytest.raises(AssertionError, match="away from the outcomes"):
-            audit.check_model(engine)
+            audit.check_model(stored)
 
 
 def test_workers_learn_from_each_other_within_a_second():
@@ -90,12 +108,13 @@ def test_workers_learn_from_each_other_within_a_second():
     simulation.traffic(10, every_s=0.1)
     simulation.run(4)
     for _ in range(6):
-        committed = simulation.stored().engine.sharing.learned
+        committed = simulation.stored().knowledge.cells.standing.learned
         simulation.run(1)
-        assert min(member.follower.engine.sharing.learned for member in members) >= committed > 0
+        assert min(member.decider.offer.learned for member in members) >= committed > 0
 
 
-def test_state_and_restores_follow_what_is_live_and_not_the_history():
+def test_state_and_restores_follow_what_is_live_and_not_the_history(monkeypatch):
+    monkeypatch.setattr(journal, "MOST_RECORDS", 40)
     simulation, sizes = served(workers=2), []
     model = simulation.cluster.logs["model"][0]
     for _ in range(3):
@@ -106,33 +125,35 @@ def test_state_and_restores_follow_what_is_live_and_not_the_history():
         link = simulation.start()
         member = simulation.members[link]
         while not member.status.serving:
-            member.step()
-        engine, keys = member.follower.engine, {entry.key: entry.value for entry in model.entries}
+            simulation.run(0.01)
+        knowledge, read = member.keeper.replica.journal.knowledge, Counter()
+        for each in (link, member.keeper.replica.waiter.link):
+            read.update({role: reader.records_read for (role, _), reader in each.readers.items()})
         sizes.append(
             {
-                "live keys": sum(value is not None for value in keys.values()),
-                "rows": engine.ledger.size,
-                "arm numbers": len(engine.pool.arms.numbers),
-                **{role: link.readers[role].records_read for role in ("model", "decisions", "clicks")},
+                "live keys": len({entry.key for entry in model.entries}),
+                "rows": len(knowledge.cells.rows) + len(knowledge.left),
+                "arm names": len(member.decider.codec.names.ids),
+                **{role: read[role] for role in ("model", "arms", "lessons", "decisions")},
+                "relay": link.readers["relay", "scan"].records_read,
             }
         )
-    limits = {"live keys": 60, "rows": 60, "arm numbers": 100, "model": 2500, "decisions": 80, "clicks": 80}
+    limits = {"live keys": 90, "rows": 60, "arm names": 100, "model": 90, "arms": 20, "lessons": 20}
+    limits |= {"decisions": 100, "relay": 100}
     assert all(size[name] < limit for size in sizes for name, limit in limits.items()), sizes
-    assert (
-        len(model.entries) > 3 * limits["model"] and simulation.count("decisions") > 50 * limits["decisions"]
-    )
+    assert all(simulation.count(role) > 5 * limits[role] for role in ("model", "arms", "decisions", "relay"))
     simulation.drain()
     simulation.check()
 
 
-def test_a_worker_frozen_for_longer_than_tombstones_last_restores_the_model():
+def test_a_worker_that_compaction_overtakes_catches_up_at_a_snapshot(monkeypatch):
+    monkeypatch.setattr(journal, "MOST_RECORDS", 5)
     simulation = served(workers=2, churn=0)
     frozen = next(iter(simulation.members))
     member = simulation.members.pop(frozen)
-    simulation.traffic(10, churn=1)
-    simulation.run(10)
+    simulation.traffic(20, churn=1)
+    simulation.run(20)
     simulation.drain()
-    simulation.cluster.sleep(3600)
     simulation.cluster.logs["model"][0].compact(tombstones=False)
     simulation.members[frozen] = member
     simulation.drain()
@@ -140,7 +161,7 @@ def test_a_worker_frozen_for_longer_than_tombstones_last_restores_the_model():
     simulation.check()
 
 
-@pytest.mark.parametrize("role", ["impressions", "clicks", "decisions", "model"])
+@pytest.mark.parametrize("role", ["impressions", "clicks", "decisions", "relay", "model"])
 def test_records_that_open_windows_need_are_missed_loudly(role):
     simulation = Simulation(0)
     link = simulation.start()
@@ -158,24 +179,3 @@ def test_records_that_open_windows_need_are_missed_loudly(role):
     simulation.drain()
     closed = [orjson.loads(value) for *_, value in simulation.cluster.read("outcomes")]
     assert any(outcome.get("excluded") == "lost" for outcome in closed) or role == "decisions"
-
-
-def test_checkpoints_that_list_nothing_of_retired_arms_open_whole_and_are_then_completed():
-    simulation = served(seconds=10, churn=1)
-    entries = simulation.cluster.logs["model"][0].entries
-    for at, entry in enumerate(entries):
-        if entry.key.startswith(b"partition/"):
-            fields = msgspec.msgpack.decode(entry.value[26:])
-            del fields["retired"]
-            entries[at] = entry._replace(value=entry.value[:26] + msgspec.msgpack.encode(fields))
-
-    def restart():
-        simulation.stop(*simulation.members)
-        simulation.start()
-        simulation.drain()
-
-    restart()
-    simulation.check()
-    entries[:] = [entry for entry in entries if entry.key != b"archive/0"]
-    with pytest.raises(ClusterError, match="has lost the archive"):
-        restart()

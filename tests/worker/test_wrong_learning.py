@@ -1,6 +1,8 @@
 """What would make a naive pipeline learn false zeros, on real Kafka."""
 
+import random
 import time
+import zlib
 
 import orjson
 import pytest
@@ -17,44 +19,100 @@ def grow(site, *roles):
         future.result()
 
 
-def test_javas_partitioner_works_when_both_topics_use_it(site):
+def fnv1a(event):
+    """Go's partitioner."""
+    state = 0x811C9DC5
+    for byte in event["id"].encode():
+        state = (state ^ byte) * 0x01000193 & 0xFFFFFFFF
+    return event["id"], state % 4
+
+
+def two_workers(site):
+    workers = [site.worker(), site.worker()]
+    site.wait(lambda: [metrics(each)["partitions"] for each in workers] == [2, 2], "two shards each")
+    return workers
+
+
+def test_inputs_that_java_keys_by_id_are_decided_where_they_stand(site):
     site.partitioners = dict.fromkeys(site.partitioners, "murmur2_random")
-    site.ready_worker()
+    workers = two_workers(site)
     site.visit(1000)
     assert site.check()["rewarded"]
+    assert [metrics(each)["impressions_relayed"] for each in workers] == [0, 0]
+    places = [
+        {(each.key(), each.partition()) for each in site.messages(role)}
+        for role in ("impressions", "decisions")
+    ]
+    assert places[0] == places[1]
 
 
-@pytest.mark.parametrize(
-    ("partitioner", "cause"), [("murmur2_random", "murmur2 (Java's partitioner)"), ("random", "have no key")]
-)
-def test_clicks_in_other_partitions_stop_the_worker_and_teach_nothing(site, partitioner, cause):
-    site.configure(join={"window_s": 600.0})
-    worker = site.ready_worker()
-    now = int(time.time() * 1000)
-    site.produce("impressions", [{"id": n, "ts": now, "context": [1.0] * 6} for n in range(300)])
-    site.read("decisions", 300)
-    keyed = partitioner != "random"
-    clicks = [(str(n) if keyed else None, {"id": n, "ts": now}) for n in range(300)]
-    site.produce("clicks", clicks, partitioner)
-    message = refusal(worker)
-    assert cause in message and "Key both topics by the impression id" in message
-    if keyed:
-        site.ready_worker("--accept-loss")
-        assert {outcome.get("excluded") for outcome in site.read("outcomes", 300)} == {"lost"}
-    assert site.stored().sharing.learned == 0
-
-
-def test_a_clicks_topic_that_grows_stops_running_and_starting_workers(site):
-    worker = site.ready_worker()
-    grow(site, "clicks")
-    message = refusal(worker)
-    assert f"{site.topic('clicks')} has 6" in message and "the same number of partitions" in message
-    grow(site, "impressions", "decisions", "outcomes")
-    assert "the partition count went from 4 to 6" in refusal(site.worker())
-    site.partitions = 6
-    site.ready_worker("--accept-loss")
+def test_any_key_and_partitioner_joins_through_a_kill(site):
+    site.configure(join={"max_decision_delay_s": float("inf")})
+    workers, chance = two_workers(site), random.Random(0)
+    keyless, by_user = (
+        (lambda _: (None, chance.randrange(4))),
+        (lambda event: (str(int(event["id"][1:]) % 997),)),
+    )
+    pairs = [("consistent_random", keyless), (by_user, by_user), (fnv1a, "murmur2_random"), (keyless, fnv1a)]
+    for impressions, clicks in pairs:
+        site.partitioners = {"impressions": impressions, "clicks": clicks}
+        site.visit(500, owe=True)
+    site.wait(lambda: all(metrics(each)["impressions_relayed"] for each in workers), "both to pass some on")
+    workers[0].kill()
     site.visit(500)
-    site.check()
+    assert site.check()["rewarded"] > 100
+
+
+def test_topics_may_differ_in_partitions_and_grow_while_windows_are_open(site):
+    site.configure(join={"window_s": 6.0})
+    two_workers(site)
+    for roles in (["clicks"], ["impressions"], ["decisions", "outcomes", "relay"]):
+        site.visit(300, owe=True)
+        grow(site, *roles)
+        site.wait(lambda roles=roles: len(site.ends(roles[-1])) == 6, "the new partitions")
+        site.partitioners[roles[0]] = lambda event: (event["id"], zlib.crc32(event["id"].encode()) % 6)
+        site._writers.clear()
+    site.visit(300)
+    assert site.check()["rewarded"] > 50
+
+
+@pytest.mark.parametrize("skew_s", [-60, 60])
+def test_a_minute_of_skew_is_harmless(site, skew_s):
+    site.ready_worker()
+    for _ in range(3):
+        site.visit(200, age_s=skew_s)
+    counts = site.check()
+    assert counts["rewarded"] and not counts["stale"]
+
+
+def test_one_impression_dated_ahead_in_a_backlog_costs_no_clicks_and_holds_nothing_open(site):
+    site.configure(join={"window_s": 60.0, "max_memory_mb": 0.5})
+    first_ms = int(1000 * time.time()) - 86_400_000
+    visits = [
+        {"id": f"e{n}", "ts": first_ms + 1000 * n, "context": [1.0] * 6, "shown": {"arms": ["a0"]}}
+        for n in range(12_000)
+    ]
+    visits[100]["ts"] = int(1000 * time.time()) + 3_600_000
+    site.produce("impressions", visits)
+    site.produce("clicks", [{"id": each["id"], "ts": each["ts"]} for each in visits])
+    worker = site.ready_worker()
+    outcomes = site.read("outcomes", 9000)
+    assert "e100" not in {each["id"] for each in outcomes}
+    assert all(each["rewards"] == [1] and "excluded" not in each for each in outcomes)
+    assert metrics(worker)["clicks_orphan"] == 0
+
+
+def test_decisions_go_on_when_open_windows_need_more_than_their_memory(site):
+    site.configure(join={"window_s": 600.0, "max_memory_mb": 0.2})
+    worker = site.ready_worker()
+    for _ in range(11):
+        site.visit(100)
+    assert not any(each.get("stale") for each in site.read("decisions", 1100))
+    assert "join.max_memory_mb" in worker.wait_for("close early")["event"]
+    site.wait(lambda: 0.19e6 < metrics(worker)["open_window_bytes"] <= 0.2e6, "only the excess to go")
+    seen = metrics(worker)
+    assert seen["outcomes_overflow"] == seen["outcomes"] == seen["decisions"] - seen["open_windows"] > 0
+    assert {each["excluded"] for each in site.read("outcomes", 1)} == {"overflow"}
 
 
 def test_a_backlog_is_decided_but_not_learned_from(site):

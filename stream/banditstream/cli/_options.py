@@ -27,6 +27,16 @@ group_config_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
+def time_ms(_: click.Context, __: click.Parameter, value: str | None) -> int | None:
+    from banditstream.errors import InputError
+    from banditstream.formats.events import parse_time
+
+    try:
+        return None if value is None else parse_time(value)
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 def start(config: Path | None) -> "Settings":
     """Read the settings and set up logging."""
     from banditstream import log_setup

@@ -9,7 +9,14 @@ import click
 
 from banditstream.cli import _outputs as outputs
 from banditstream.cli._log_options import log_options
-from banditstream.cli._options import config_option, group_config_option, json_option, print_json, start
+from banditstream.cli._options import (
+    config_option,
+    group_config_option,
+    json_option,
+    print_json,
+    start,
+    time_ms,
+)
 
 if TYPE_CHECKING:
     from banditstream.offline.logs import Log
@@ -27,7 +34,7 @@ _COLUMNS = {
 @click.group()
 @group_config_option
 def command() -> None:
-    """See or export the live model, or start a new one warm."""
+    """See, export or correct the live model, or start a new one warm."""
 
 
 @command.command()
@@ -38,10 +45,10 @@ def show(config: Path | None, as_json: bool) -> None:
 
     The estimate is the expected reward for the average visitor, and the bonus what LinUCB adds to explore.
     """
-    from banditstream.operations.live import describe, read_engine
+    from banditstream.operations.live import describe, read_model
     from banditstream.operations.terminal import printable
 
-    model = describe(read_engine(start(config)))
+    model = describe(read_model(start(config)))
     if as_json:
         print_json(model)
         return
@@ -66,9 +73,40 @@ def export(file: Path, config: Path | None) -> None:
     from banditstream.operations import live
 
     outputs.claim((file, outputs.MODEL), inputs=[config])
-    engine = live.read_engine(start(config))
-    engine.model().save(file)
-    click.echo(f"Exported a model with {len(engine.pool.lineup.ids):,} arms in its pool to {file}")
+    journal = live.read_model(start(config))
+    journal.model().save(file)
+    click.echo(f"Exported a model with {journal.knowledge.pool.size:,} arms in its pool to {file}")
+
+
+@command.command()
+@click.option(
+    "--since", metavar="TIME", callback=time_ms, help="The first impression's time at the earliest."
+)
+@click.option(
+    "--until", metavar="TIME", callback=time_ms, help="Spare impressions from this time on. [default: now]"
+)
+@click.option("--user", metavar="ID", help="Only this user's impressions.")
+@config_option
+@json_option
+def forget(
+    since: int | None, until: int | None, user: str | None, config: Path | None, as_json: bool
+) -> None:
+    """Take the outcomes of a range of time, or of a user, out of the live model.
+
+    TIME is ISO 8601 (UTC unless it has a zone) or epoch milliseconds. Returns when that is in force.
+    Windows of the range that are still open will teach nothing either.
+    """
+    if since is None and not user:
+        raise click.UsageError("give --since, --user or both")
+    if since and until and since >= until:
+        raise click.UsageError("--since must be before --until")
+    from banditstream.operations.forgetting import forget
+
+    done = forget(start(config), since, until, user)
+    if as_json:
+        print_json(done._asdict())
+    else:
+        click.echo("\n".join(done.sentences()))
 
 
 def _or_model_file(from_log: Callable[..., None]) -> Callable[..., None]:

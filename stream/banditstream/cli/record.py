@@ -5,25 +5,15 @@ from pathlib import Path
 
 import click
 
-from banditstream.cli._options import config_option, json_option, print_json, start
-
-
-def _time_ms(_: click.Context, __: click.Parameter, value: str | None) -> int | None:
-    from banditstream.errors import InputError
-    from banditstream.formats.events import parse_time
-
-    try:
-        return None if value is None else parse_time(value)
-    except InputError as error:
-        raise click.BadParameter(str(error)) from None
+from banditstream.cli._options import config_option, json_option, print_json, start, time_ms
 
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 @click.option(
-    "--since", metavar="TIME", callback=_time_ms, help="The first impression's time at the earliest."
+    "--since", metavar="TIME", callback=time_ms, help="The first impression's time at the earliest."
 )
-@click.option("--until", metavar="TIME", callback=_time_ms, help="Leave out impressions from this time on.")
+@click.option("--until", metavar="TIME", callback=time_ms, help="Leave out impressions from this time on.")
 @click.option("--gzip", "compress", is_flag=True, help="Compress the files.")
 @config_option
 @json_option
@@ -52,7 +42,7 @@ def command(
     settings = start(config)
     arm_encoder = stated_encoders(settings)[1] if since else None
     check_unused(folder)
-    with closing(KafkaLink(settings.kafka)) as link:
+    with closing(KafkaLink(settings.kafka, needed=ROLES)) as link:
         # Effects before their causes, so that every recorded outcome has its decision and impression.
         snapshot = Snapshot(link, ("outcomes", "decisions", "impressions", "clicks", "arms"))
         with progress_bar("Recording", snapshot.size) as advance:

@@ -177,7 +177,9 @@ def _feed(folder: Path, settings: "Settings", speed: float, keep_times: bool) ->
     from banditstream.recording.feed import Feed
 
     with ExitStack() as stack:
-        stack.enter_context(closing(KafkaLink(settings.kafka)))  # fails at once without the topics
+        stack.enter_context(
+            closing(KafkaLink(settings.kafka, needed=("arms", "impressions", "clicks")))
+        )  # fails at once without the topics
         recording, sender = _open(stack, folder, settings, decisions=False), Sender(settings.kafka)
         feed = Feed(recording, settings.join, sender, speed, keep_times)
         total = recording.arms.size + recording.impressions.size + recording.clicks.size

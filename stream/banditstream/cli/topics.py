@@ -17,7 +17,7 @@ def command() -> None:
 @click.option(
     "--partitions",
     type=click.IntRange(1, 10_000),
-    help="For impressions, clicks, decisions and outcomes: the most workers that can share the load. "
+    help="The number of shards: the most workers that can share the load. "
     "[default: 12, or that of the existing topics]",
 )
 @config_option

@@ -11,7 +11,7 @@ from banditstream.cli._options import config_option, start, stop_on_signal, use_
 @click.option(
     "--accept-loss",
     is_flag=True,
-    help="Go on although records or state are gone, or were partitioned wrongly. Use it for one start only.",
+    help="Go on although records or state are gone. Use it for one start only.",
 )
 def command(config: Path | None, accept_loss: bool) -> None:
     """Decide and learn, as one member of the consumer group."""

@@ -1,364 +1,237 @@
-"""The engine: decode, decide, join, learn.
+"""Routes, decides and joins, for the shards that one worker owns. The order of its steps is here alone.
 
-`decide` runs for every batch of impressions. A few times a second the driver takes the other steps, in
-this order: `join_clicks`, `close`, `checkpoint`. Only those change what has been learned.
+A driver takes each batch through these calls, and a few times a second calls `tick`:
+
+    impressions   `read_impressions`, `route_impressions`, `visits`, `decide`
+    clicks        `read_clicks`, `route_clicks`
+    the relay     `unpack`, `visits`, `decide`
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
 from banditstream.arrays import Ints
-from banditstream.engine import decisions, stored
-from banditstream.engine.decider import Decider
-from banditstream.engine.decisions import FLAGS, SEQ, STALE, TS, Codec, Decisions
-from banditstream.engine.index import Index
-from banditstream.engine.join import Join, Waiting
-from banditstream.engine.ledger import ARM, Ledger
-from banditstream.engine.placement import Placement
-from banditstream.engine.pool import Pool
-from banditstream.engine.sharing import Share, Sharing
-from banditstream.engine.stored import Bookmark, Checkpoint, Shape
-from banditstream.features.encoders import checksum, encoders, model_spec
-from banditstream.formats import text
-from banditstream.formats.events import Click, Decoded, Impression
-from banditstream.formats.records import Outgoing, Records, Rejected, dead_letters
-from banditstream.model import Chooser, LinUCB
+from banditstream.engine.deciding.decider import Decider
+from banditstream.engine.deciding.visits import Visits
+from banditstream.engine.decisions import DECIDED, FLAGS, SEQ, STALE, Decisions, concat
+from banditstream.engine.joining import teaching
+from banditstream.engine.joining.join import Waiting
+from banditstream.engine.joining.joiner import Closed, Joiner
+from banditstream.engine.routing.arrivals import Arrivals
+from banditstream.engine.routing.clocks import Horizon, Recent, Skew
+from banditstream.engine.routing.layout import Layout
+from banditstream.formats import lessons, text
+from banditstream.formats.events import Click, Impression
+from banditstream.formats.lessons import Lesson, Progress, Recount
+from banditstream.formats.records import LARGE_BYTES, Outgoing, Records, Rejected, dead_letters
+from banditstream.formats.relay import ClickParcel, ImpressionParcel, Parcel
 from banditstream.settings import Settings
 
-MAX_HELD_CLICKS = 200_000
 PIECE = 1000  # events handled at a time: few enough that their objects stay in the processor's cache
-_SERVED_SCORES = 2_000_000  # arms × events
-
-
-class Offsets(NamedTuple):
-    """Where the driver stands in a partition's topics."""
-
-    impressions_next: int
-    clicks_next: int
-    decisions_from: int
-
-
-class Decided(NamedTuple):
-    """Decisions whose windows are not open yet, with the partition and id of each."""
-
-    table: Decisions
-    partitions: Ints
-    ids: list[str]
+_ARMLESS = "the decision has several slots, so the click must name its arm"
 
 
 class Engine:
-    """One worker's state. After any exception it must be thrown away."""
+    """After any exception it must be thrown away, though not its decider."""
 
-    def __init__(self, settings: Settings, partitions: int) -> None:
-        context, arm = encoders(settings)
-        spec = model_spec(settings)
-        self.settings, self.partitions = settings, partitions
-        self.shape = Shape(context.dim, arm.dim, checksum(context, arm))
+    def __init__(
+        self, settings: Settings, decider: Decider, layout: Layout, record_bytes: int = LARGE_BYTES
+    ) -> None:
+        self.settings, self.decider, self.layout = settings, decider, layout
+        self.joiner = Joiner(settings.join, layout.shards, decider.codec.names)
         self.counts: Counter[str] = Counter()
-        self.joins: dict[int, Join] = {}
-        self.tails: Ints = np.zeros(partitions, np.int64)
-        self.unchecked: dict[str, Ints] = {}  # by topic: placement is not checked below these offsets
-        self.clock_ms = 0
-        self.pool = Pool(arm)
-        self.codec = Codec(self.pool.arms, context)
-        self._learner = Chooser(spec, settings.buckets.shares)
-        self.decider = Decider(settings, context, self.pool, self._learner)
-        self.ledger = Ledger(spec, self.pool.arms, self._learner)
-        self.sharing = Sharing(self.shape, partitions, self.ledger, self.pool)
-        self._index = Index()
-        self._placement = Placement(partitions)
-        self._fresh: list[tuple[Decisions, Ints]] = []
+        self.recent = {"impressions": Recent(), "clicks": Recent()}
+        self.skew = Skew()
+        self._record_bytes = record_bytes
+        self._owned = np.zeros(layout.shards, np.bool_)
+        self._clicks: list[Waiting] = []  # from the relay, until the next tick
+        self._click_shards: list[int] = []
         self._rejected: list[Rejected] = []
-        self._loaded: object = None  # the lineup that the learner holds
-        self._outdated = False
-        self._version = 0
-        self._written: dict[int, object] = {}
-        self._arms_reported: dict[int, int] = {}
-        self._arms_kept = 0
+        self._abandoned: dict[int, int] = {}
+        self._recount = False
+        self._reported: Progress | None = None
 
     # Ownership
 
-    def adopt(self, partition: int, bookmark: Bookmark) -> None:
-        """Own a partition, with no windows yet. The model topic must have been read up to `bookmark`."""
-        checkpoint = self.sharing.checkpoints.get(partition)
-        self.joins[partition] = Join(
-            partition, bookmark.head, self.settings.join, self._index, self.pool.arms
-        )
-        self.tails[partition] = bookmark.head
-        self.sharing.owned[partition] = Share(
-            bookmark.serial, bookmark.model_from, checkpoint.learned if checkpoint else 0
-        )
-        self.ledger.forget_open(partition)
-        self._loaded = None
-        if partition == 0 and checkpoint:
-            self._arms_reported = dict(checkpoint.arms_reported)
+    def adopt(self, shard: int, tail: int = 0) -> None:
+        """Own a shard, with no windows yet. `tail` is the number of its next decision."""
+        self.joiner.adopt(shard, tail)
+        self._owned[shard] = True
 
-    def reopen(self, partition: int, table: Decisions) -> None:
-        """Open an adopted partition's next windows, from decisions made earlier."""
-        partitions = np.full(table.size, partition)
-        table.numbers[:, SEQ] = self._index.claim(table.ids, partitions, self.tails)
-        self.open(table, partitions)
-        self._settle()
+    def rejoin(self, shard: int, parcels: Sequence[Parcel], offsets: Ints, now_ms: int) -> None:
+        """Credit or hold an adopted shard's clicks again. They were checked and counted before."""
+        clicks, _ = self._waiting(parcels, np.full(len(parcels), shard), offsets, now_ms)
+        self._refuse(self.joiner.joins[shard].match(clicks, Counter()))
 
-    def release(self, partition: int) -> None:
-        self._settle()
-        for table in self.joins.pop(partition).windows.chunks:
-            self._index.release(table.ids, partition)
-        del self.sharing.owned[partition]
-        self._written.pop(partition, None)
+    def abandon(self, shard: int, before_ms: int, incomplete: bool) -> None:
+        """At the next tick, close as lost the windows decided before then. If `incomplete`, some are gone."""
+        self._abandoned[shard] = before_ms
+        self._recount |= incomplete
+
+    def release(self, shard: int) -> None:
+        """Call it only after a commit, when all that is left of the shard here can be read again."""
+        self.joiner.release(shard)
+        self._owned[shard] = False
+        self._abandoned.pop(shard, None)
+        kept = [at for at, home in enumerate(self._click_shards) if home != shard]
+        self._clicks, self._click_shards = (
+            [self._clicks[at] for at in kept],
+            [self._click_shards[at] for at in kept],
+        )
 
     # For each batch
 
-    def decide(self, records: Records, now_ms: int, sync_arms: Callable[[], None]) -> list[Outgoing]:
-        """Decide impressions and open their windows. `sync_arms` reads the arms topic to its end."""
-        decided = self.choose(records, now_ms, sync_arms)
-        if decided is None:
-            return self.dead_letters()
-        self.open(decided.table, decided.partitions)
-        values = self.codec.decisions(decided.table)
-        return [Outgoing("decisions", decided.ids, values, decided.partitions.tolist()), *self.dead_letters()]
+    def read_impressions(self, records: Records, now_ms: int, after_ms: Ints) -> Arrivals[Impression]:
+        """`after_ms` has a time for each partition, after which its unread records are known to have come."""
+        arrivals = Arrivals(Impression, records, now_ms)
+        arrivals.reject_oversize(self._record_bytes)
+        partitions = arrivals.partitions
+        arrivals.arrived_ms[arrivals.rows] = self.skew.arrivals(arrivals.ts, after_ms[partitions], now_ms)
+        self.recent["impressions"].saw(partitions, arrivals.ts, now_ms)
+        self.counts["impressions"] += len(records.values)
+        return arrivals
 
-    def choose(self, records: Records, now_ms: int, sync_arms: Callable[[], None]) -> Decided | None:
-        """The first half of `decide`. The caller must `open` a window for each decision."""
-        batch = Decoded(Impression, records, now_ms)
-        self._check_placement("impressions", batch)
-        self.advance(min(int(batch.ts.max(initial=0)), now_ms))
+    def read_clicks(self, records: Records, now_ms: int) -> Arrivals[Click]:
+        arrivals = Arrivals(Click, records, now_ms)
+        arrivals.reject_oversize(self._record_bytes)
+        self.recent["clicks"].saw(arrivals.partitions, arrivals.ts, now_ms)
+        self.counts["clicks"] += len(records.values)
+        return arrivals
 
-        def sync() -> None:
-            sync_arms()
-            self.pool.expire(self.clock_ms)
+    def route_clicks(self, clicks: Arrivals[Click]) -> list[Outgoing]:
+        """Every click goes through the relay, where a restore finds it. The layout must be settled."""
+        clicks.homes[clicks.rows] = self.layout.homes(clicks.id_column)
+        self._rejected += clicks.rejected
+        return [clicks.pass_on(ClickParcel, np.ones(len(clicks.events), np.bool_))] if clicks.events else []
 
-        visits = self.decider.prepare(batch, sync, self.counts)
-        self._rejected += batch.rejected
-        names = batch.ids()
-        ids = text.json_column(names)
-        seqs = self._index.claim(ids, batch.partitions, self.tails)
-        if repeats := int(np.count_nonzero(seqs < 0)):
-            kept = batch.keep(np.flatnonzero(seqs >= 0))
-            visits.narrow(kept)
-            names, ids, seqs = batch.ids(), ids.take(kept), seqs[kept]
-        self.counts.update(
-            impressions=len(records.values), impressions_repeated=repeats, decisions=len(names)
+    def route_impressions(self, impressions: Arrivals[Impression]) -> list[Outgoing]:
+        """Takes out those of other workers' shards. The layout must be settled."""
+        homes = impressions.homes[impressions.rows] = self.layout.homes(impressions.id_column)
+        if self._owned[homes].all():
+            return []
+        self.counts["impressions_relayed"] += int(np.count_nonzero(~self._owned[homes]))
+        return [impressions.pass_on(ImpressionParcel, ~self._owned[homes])]
+
+    def unpack(
+        self, parcels: Sequence[Parcel], shards: Ints, offsets: Ints, now_ms: int
+    ) -> Arrivals[Impression]:
+        """Take in parcels from these places in the relay. The clicks wait for the tick."""
+        clicked = np.array([type(parcel) is ClickParcel for parcel in parcels], np.bool_)
+        if len(rows := np.flatnonzero(clicked)):
+            clicks, homes = self._waiting(
+                [parcels[row] for row in rows.tolist()], shards[rows], offsets[rows], now_ms
+            )
+            self._clicks += clicks
+            self._click_shards += homes
+        rows, topic = np.flatnonzero(~clicked), self.settings.kafka.topic("impressions")
+        return Arrivals.unpacked(
+            Impression, topic, [parcels[row] for row in rows.tolist()], shards[rows], now_ms
         )
-        if not names:
+
+    def visits(self, impressions: Arrivals[Impression], now_ms: int) -> Visits:
+        """If any are `stranded`, the driver should read the arms topic to its end before it decides them."""
+        self.decider.advance(min(int(impressions.ts.max(initial=0)), now_ms))
+        visits = Visits(impressions, self.decider.encoder)
+        visits.find_candidates(self.decider.pool)
+        return visits
+
+    def decide(self, visits: Visits, now_ms: int) -> list[Outgoing]:
+        """Decide the visits that are not repeats, and open their windows."""
+        table = self.choose(visits, now_ms)
+        return [*([] if table is None else [self.open(visits, table)]), *self.dead_letters()]
+
+    def choose(self, visits: Visits, now_ms: int) -> Decisions | None:
+        """The first half of `decide`, for a driver that knows what was really shown. It must then `open`."""
+        batch = visits.batch
+        self.decider.advance(0)
+        visits.reject_stranded(self.decider.pool)
+        self._rejected += batch.rejected
+        seqs = self.joiner.claim(batch.id_column, batch.homes[batch.rows])
+        if repeats := int(np.count_nonzero(seqs < 0)):
+            visits.keep(np.flatnonzero(seqs >= 0))
+        self.counts.update(unknown_candidates=visits.unknown, impressions_repeated=repeats)
+        if not batch.events:
             return None
-        if self._loaded is not self.pool.lineup:
-            self.solve()
-        table = self.decider.decide(visits, ids, seqs, self._version, now_ms)
-        self.counts["decisions_stale"] += int(np.count_nonzero(table.numbers[:, FLAGS] & STALE))
-        return Decided(table, batch.partitions, names)
+        stale = now_ms - batch.arrived_ms[batch.rows] > 1000 * self.settings.join.max_decision_delay_s
+        table = self.decider.decide(visits, batch.id_column, stale)
+        table.numbers[:, DECIDED], table.numbers[:, SEQ] = now_ms, seqs[seqs >= 0]
+        return table
 
-    def solve(self) -> None:
-        """Let decisions use what has been learned. `choose` does this by itself only for a changed pool."""
-        if self._outdated or self._loaded is not self.pool.lineup:
-            self._settle()
-            self._learner.load(self.ledger.totals(self.pool.lineup))
-            self._loaded, self._outdated, self._version = self.pool.lineup, False, self.sharing.learned
+    def open(self, visits: Visits, table: Decisions) -> Outgoing:
+        shards = visits.batch.homes[visits.batch.rows]
+        self.joiner.open(table, shards)
+        stale = int(np.count_nonzero(table.numbers[:, FLAGS] & STALE))
+        self.counts.update(decisions=table.size, decisions_stale=stale)
+        return Outgoing("decisions", visits.batch.names, self.decider.codec.decisions(table), shards.tolist())
 
-    def open(self, table: Decisions, partitions: Ints) -> None:
-        self._fresh.append((table, partitions))
+    # A few times a second
 
-    def advance(self, clock_ms: int) -> None:
-        """Move event time on, which may expire arms."""
-        self.clock_ms = max(self.clock_ms, clock_ms)
-        self.pool.expire(self.clock_ms)
+    def tick(self, impressions: Horizon, clicks: Horizon, limit: int) -> Iterator[Outgoing]:
+        """Join, and close up to `limit` windows. Take all of its records before the next call of anything."""
+        joiner, names = self.joiner, self.decider.codec.names
+        # 1. Tell the learner of new windows, and that there will be no more with the arms that have left.
+        taught: list[Lesson] = [Recount()] if self._recount else []
+        taught += [lesson for table in joiner.unreported() for lesson in teaching.opened(table, names)]
+        self.decider.advance(0)
+        progress = Progress(
+            list(joiner.joins), self.layout.shards, self.decider.pool.passed, self.decider.clock_ms
+        )
+        if progress != self._reported and joiner.joins:
+            taught.append(progress)
+        joiner.forget_unused_names()
+        # 2. Credit clicks.
+        self._refuse(joiner.match(self._clicks, np.array(self._click_shards, np.int64), self.counts))
+        self._clicks, self._click_shards = [], []
+        joiner.drop_orphans(impressions, self.counts)
+        # 3. Close the windows that are lost, those that are complete, and those that still do not fit.
+        closed = [
+            *joiner.abandon(self._abandoned),
+            *joiner.close(impressions, clicks, limit),
+            *(shed := joiner.shed()),
+        ]
+        self.counts["outcomes_overflow"] += sum(table.size for _, table in shed)
+        self._abandoned, self._recount, self._reported = {}, False, progress
+        outcomes = self._outcomes(closed, taught) if closed else iter(())
+        return chain(outcomes, [lessons.outgoing(taught)] if taught else [], self.dead_letters())
+
+    def _outcomes(self, closed: Closed, taught: list[Lesson]) -> Iterator[Outgoing]:
+        """Adds their lessons to `taught`. The JSON is written as it is taken, to keep it in the cache."""
+        codec, table = self.decider.codec, concat([table for _, table in closed])
+        shards = np.repeat([shard for shard, _ in closed], [each.size for _, each in closed]).tolist()
+        taught += teaching.closed(table, codec.names)
+        self.counts["outcomes"] += table.size
+        pieces = (
+            (first, table.between(first, min(first + PIECE, table.size)))
+            for first in range(0, table.size, PIECE)
+        )
+        return (
+            Outgoing(
+                "outcomes", text.strings(piece.ids), codec.outcomes(piece), shards[first : first + PIECE]
+            )
+            for first, piece in pieces
+        )
+
+    def _waiting(
+        self, parcels: Sequence[Parcel], shards: Ints, offsets: Ints, now_ms: int
+    ) -> tuple[list[Waiting], list[int]]:
+        """The clicks in these parcels, and their shards."""
+        clicks = Arrivals.unpacked(Click, self.settings.kafka.topic("clicks"), parcels, shards, now_ms)
+        self._rejected += clicks.rejected
+        columns = clicks.names, clicks.ts.tolist(), offsets[clicks.rows].tolist(), clicks.events
+        waiting = map(Waiting, *columns, map(parcels.__getitem__, clicks.rows.tolist()))
+        return list(waiting), shards[clicks.rows].tolist()
+
+    def _refuse(self, armless: list[Waiting]) -> None:
+        topic = self.settings.kafka.topic("clicks")
+        for *_, parcel in armless:
+            self._rejected.append(
+                Rejected(topic, parcel.partition, parcel.offset, parcel.key, parcel.value, _ARMLESS)
+            )
 
     def dead_letters(self) -> list[Outgoing]:
         rejected, self._rejected = self._rejected, []
         self.counts["dead_letters"] += len(rejected)
-        return [dead_letters(rejected)] if rejected else []
-
-    # A few times a second
-
-    def join_clicks(self, records: Records, now_ms: int, again: bool = False) -> None:
-        """Credit these clicks and the held ones. Call it even with no records.
-
-        `again` marks clicks that were checked and counted before a restore.
-        """
-        self._settle()
-        batch = Decoded(Click, records, now_ms)
-        counts: Counter[str] = Counter() if again else self.counts
-        if not again:
-            self._check_placement("clicks", batch)
-        self._rejected += batch.rejected
-        counts["clicks"] += len(records.values)
-        values = [records.values[row] for row in batch.rows.tolist()]
-        columns = (
-            batch.ids(),
-            batch.ts.tolist(),
-            [now_ms] * len(values),
-            records.offsets[batch.rows].tolist(),
-        )
-        arrived = list(map(Waiting, *columns, batch.events, values))
-        by_partition = dict(_groups(batch.partitions))
-        for partition, join in self.joins.items():
-            clicks = []
-            if partition in by_partition:
-                clicks = [arrived[row] for row in by_partition[partition].tolist()]
-                join.clicks.saw(int(batch.ts[by_partition[partition]].max()), now_ms)
-            self._rejected += join.match(clicks, records.topic, counts)
-
-    def close(self, limit: int) -> Iterable[Outgoing]:
-        """Close up to `limit` windows that are due, and learn from them.
-
-        The outcomes are written as they are taken, which must be before the engine reads anything more.
-        """
-        self._settle()
-        full, crowded = self.full, self.crowded
-        tables: list[Decisions] = []
-        owners: list[int] = []
-        for partition, join in self.joins.items():
-            if join.held:
-                join.drop_orphans(crowded, self.counts)
-            closed = join.close(full, limit)
-            limit -= sum(table.size for table in closed)
-            tables += closed
-            owners += [partition] * len(closed)
-        self._outdated = True
-        if not tables:
-            return []
-        table = decisions.concat(tables)
-        partitions = np.repeat(owners, [each.size for each in tables])
-        for partition, count in enumerate(np.bincount(self.ledger.close(table, partitions)).tolist()):
-            if count:
-                self.sharing.owned[partition].learned += count
-        self._index.release(table.ids, partitions)
-        self.counts["outcomes"] += table.size
-        return self._outcomes(table, partitions)
-
-    def _outcomes(self, table: Decisions, partitions: Ints) -> Iterator[Outgoing]:
-        for first in range(0, table.size, PIECE):
-            piece = table.between(first, min(first + PIECE, table.size))
-            where = partitions[first : first + PIECE].tolist()
-            yield Outgoing("outcomes", text.strings(piece.ids), self.codec.outcomes(piece), where)
-
-    def checkpoint(self, offsets: Mapping[int, Offsets], now_ms: int) -> tuple[list[Outgoing], list[int]]:
-        """The model records and dead letters to commit, and the partitions whose bookmarks have moved."""
-        self.advance(self.sharing.heard_ms)
-        self.ledger.advance(self.clock_ms)
-        self._report_bad_arms()
-        changes = self.sharing.changes(now_ms)
-        cells = self.sharing.cell_counts()
-        entries, moved = [], []
-        for partition, join in self.joins.items():
-            at, share = offsets[partition], self.sharing.owned[partition]
-            state = (at[:2], join.windows.head, len(join.held), self.pool.changes, share.retired)
-            if partition not in changes and self._written.get(partition) == state:
-                continue
-            self._written[partition] = state
-            share.serial += 1
-            checkpoint = Checkpoint(
-                bookmark=self.bookmark(partition, at.decisions_from),
-                partitions=self.partitions,
-                impressions_next=at.impressions_next,
-                clicks_next=at.clicks_next,
-                live_clicks=stored.pack_offsets(join.live_clicks(), at.clicks_next),
-                cells=int(cells[partition]),
-                learned=share.learned,
-                pool_progress=self.pool.progress,
-                arms_reported=self._arms_reported if partition == 0 else {},
-                retired=share.retired,
-            )
-            entries += [*changes.get(partition, ()), self.sharing.checkpoint_entry(partition, checkpoint)]
-            moved.append(partition)
-        self._forget_unused_arms()
-        keys, values = zip(*entries, strict=True) if entries else ((), ())
-        return [Outgoing("model", keys, values, [0] * len(keys)), *self.dead_letters()], moved
-
-    # State, for the driver
-
-    def bookmark(self, partition: int, decisions_from: int) -> Bookmark:
-        share, head = self.sharing.owned[partition], self.joins[partition].windows.head
-        return Bookmark(share.serial, share.model_from, head, int(self.tails[partition]), decisions_from)
-
-    @property
-    def served_limit(self) -> int:
-        """The most impressions to decide together under a served policy, which holds all their scores."""
-        return max(1, _SERVED_SCORES // (len(self.pool.lineup.ids) + 1))
-
-    @property
-    def open_windows(self) -> int:
-        return sum(int(self.tails[partition]) - join.windows.head for partition, join in self.joins.items())
-
-    @property
-    def window_bytes(self) -> int:
-        settled = sum(join.windows.nbytes for join in self.joins.values())
-        return settled + sum(table.nbytes for table, _ in self._fresh) + self._index.nbytes
-
-    @property
-    def full(self) -> bool:
-        """Whether the driver must stop reading impressions until windows have closed."""
-        return self.window_bytes >= self.settings.join.max_memory_mb * 1e6 and self.open_windows > 0
-
-    @property
-    def held_clicks(self) -> int:
-        return sum(len(join.held) for join in self.joins.values())
-
-    @property
-    def crowded(self) -> bool:
-        """Whether so many clicks are ahead of their impressions that the driver should read no more."""
-        return self.held_clicks >= MAX_HELD_CLICKS
-
-    def model(self) -> LinUCB:
-        """The group's model as this engine knows it."""
-        self._settle()
-        totals, now_s = self.ledger.totals(self.pool.lineup), self.ledger.clock_ms / 1000 or None
-        model = LinUCB.from_totals(self.ledger.spec, totals, now_s=now_s)
-        model.encoding = self.shape.features
-        return model
-
-    def _settle(self) -> None:
-        """Sort new windows into their partitions. Left until needed, so that small batches stay cheap."""
-        if not self._fresh:
-            return
-        tables, owners = zip(*self._fresh, strict=True)
-        table, partitions = decisions.concat(tables), np.concatenate(owners)
-        self._fresh = []
-        self.ledger.open(table, partitions)
-        for partition, rows in _groups(partitions):
-            own = table if len(rows) == table.size else table.take(rows)
-            newest = own.numbers[own.numbers[:, TS].argmax()]
-            self.joins[partition].impressions.saw(int(newest[TS]), int(newest[decisions.DECIDED]))
-            self.joins[partition].windows.append(own)
-
-    def _check_placement(self, topic: str, batch: Decoded[Any]) -> None:
-        sample = np.arange(0, len(batch.events), len(batch.events) // self._placement.sample_size(topic) + 1)
-        rows = batch.rows[sample]
-        partitions = batch.records.partitions[rows]
-        if topic in self.unchecked:
-            checked = batch.records.offsets[rows] >= self.unchecked[topic][partitions]
-            sample, partitions = sample[checked], partitions[checked]
-        ids = [str(batch.events[at].id) for at in sample.tolist()]
-        self._placement.add(topic, zip(ids, partitions.tolist(), strict=True))
-
-    def _report_bad_arms(self) -> None:
-        """Every worker reads the arms topic, so only the owner of partition 0 writes its dead letters."""
-        if 0 not in self.joins and 0 in self.sharing.checkpoints:
-            self._arms_reported = dict(self.sharing.checkpoints[0].arms_reported)
-        reported = self._arms_reported
-        self.pool.rejected = [
-            bad for bad in self.pool.rejected if bad.offset >= reported.get(bad.partition, 0)
-        ]
-        if 0 in self.joins:
-            self._rejected += self.pool.rejected
-            reported.update((bad.partition, bad.offset + 1) for bad in self.pool.rejected)
-            self.pool.rejected = []
-
-    def _forget_unused_arms(self) -> None:
-        arms = self.pool.arms
-        if len(arms.numbers) > 2 * self._arms_kept + 64:
-            in_windows = [table.arms for join in self.joins.values() for table in join.windows.chunks]
-            arms.keep_only([self.pool.lineup.numbers, self.ledger.labels[:, ARM], *in_windows])
-            self._arms_kept = len(arms.numbers)
-
-
-def _groups(partitions: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each partition that occurs, with its rows in order."""
-    counts = np.bincount(partitions)
-    order = np.argsort(partitions.astype(np.uint16), kind="stable")
-    ends: Sequence[int] = counts.cumsum().tolist()
-    for partition in np.flatnonzero(counts).tolist():
-        yield partition, order[ends[partition] - counts[partition] : ends[partition]]
+        return [dead_letters(rejected, self._record_bytes)] if rejected else []

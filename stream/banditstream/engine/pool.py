@@ -1,149 +1,164 @@
-"""Which arms exist, and which of them may be shown."""
+"""The arms that may be shown. A change costs one arm's work, whatever the pool's size."""
 
-from collections.abc import Iterable
-from functools import cached_property
+import heapq
+import threading
+from typing import NamedTuple
 
 import numpy as np
 
-from banditstream.arrays import Floats, Ints
+from banditstream.arrays import Floats, Ints, with_room
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder
-from banditstream.features.listing import listing_of
+from banditstream.features.listing import listings_of
 from banditstream.formats.decisions import arm_term, pool_number
 from banditstream.formats.events import Arm, decode
 from banditstream.formats.records import Records, Rejected
-from banditstream.formats.text import Text, json_column
 
-_NEVER = 2**62
+NEVER_MS = 2**62
 
-
-class Arms:
-    """Small numbers for the arms that anything still refers to, with their latest features.
-
-    `versions` orders features: it is the offset in the arms topic that they came from.
-    """
-
-    def __init__(self, arm_dim: int) -> None:
-        self.numbers: dict[str, int] = {}
-        self.ids: list[str] = []
-        self.features: Floats = np.zeros((0, arm_dim))
-        self.versions: list[int] = []
-        self._free: list[int] = []
-        self._text: Text | None = None
-
-    def number(self, arm: str) -> int:
-        if arm not in self.numbers:
-            if not self._free:
-                self._grow()
-            number = self.numbers[arm] = self._free.pop()
-            self.ids[number], self.features[number], self.versions[number] = arm, 0.0, -1
-            self._text = None
-        return self.numbers[arm]
-
-    def describe(self, number: int, features: Floats, version: int) -> None:
-        self.features[number], self.versions[number] = features, version
-
-    @property
-    def text(self) -> Text:
-        """Each number's id as JSON."""
-        if self._text is None:
-            self._text = json_column(self.ids).with_commas()
-        return self._text
-
-    def keep_only(self, used: Iterable[Ints]) -> None:
-        """Free every number that is in none of these arrays."""
-        wanted = np.zeros(len(self.ids), np.bool_)
-        for numbers in used:
-            wanted[numbers] = True
-        self.numbers = {arm: number for arm, number in self.numbers.items() if wanted[number]}
-        self._free = np.flatnonzero(~wanted)[::-1].tolist()
-
-    def _grow(self) -> None:
-        more = max(len(self.ids), 32)
-        self._free = list(range(len(self.ids), len(self.ids) + more))[::-1]
-        self.ids += [""] * more
-        self.versions += [-1] * more
-        self.features = np.concatenate([self.features, np.zeros((more, self.features.shape[1]))])
+# The arms that a call listed, changed or took out, each with its latest features.
+Edits = dict[str, Floats]
 
 
-class Lineup:
-    """The pool at one moment, sorted by id so that every worker has the same order."""
+class Lineup(NamedTuple):
+    """A copy of the pool at one moment. A position's stamp differs whenever what stands there does."""
 
-    def __init__(self, ids: Iterable[str], arms: Arms) -> None:
-        self.ids = sorted(ids)
-        self.numbers: Ints = np.array([arms.numbers[arm] for arm in self.ids], np.int64)
-        self.version = pool_number(sum(map(arm_term, self.ids)))
-
-    @cached_property
-    def positions(self) -> dict[str | int, int]:
-        """Where each id stands. An id such as "7" is also found as 7."""
-        found: dict[str | int, int] = {arm: at for at, arm in enumerate(self.ids)}
-        for at, arm in enumerate(self.ids):
-            if arm.removeprefix("-").isdecimal() and str(int(arm)) == arm:
-                found[int(arm)] = at
-        return found
+    ids: list[str]
+    features: Floats
+    stamps: Ints
 
 
 class Pool:
-    """Follows the arms topic.
+    """Follows the arms topic. Arms stand at the positions 0 to `size`; the last fills any gap.
 
-    `progress` (records passed, latest expiry applied) only grows; workers compare it to learn
-    whether all of them have seen an arm leave.
+    One thread changes it, and any other may take a `lineup`.
     """
 
     def __init__(self, encoder: Encoder) -> None:
-        self.arms = Arms(encoder.dim)
-        self.rejected: list[Rejected] = []
-        self.changes = 0
-        self.next_expiry_ms = _NEVER
+        self.ids: list[str] = []
+        self.positions: dict[str | int, int] = {}  # an id such as "7" is also found as 7
+        self.offsets: dict[int, int] = {}  # by partition of the arms topic: the next to read
+        self.edits = 0
         self._encoder = encoder
+        self._features: Floats = np.zeros((0, encoder.dim))
+        self._stamps: Ints = np.zeros(0, np.int64)
         self._expiries: dict[str, int] = {}
-        self._positions: dict[int, int] = {}
-        self._expired_ms = 0
-        self._lineup: Lineup | None = None
+        self._due: list[tuple[int, str]] = []  # a heap, which may also hold expiries that were replaced
+        self._terms = 0
+        self._lock = threading.Lock()
 
     @property
+    def size(self) -> int:
+        return len(self.ids)
+
+    @property
+    def features(self) -> Floats:
+        return self._features[: self.size]
+
+    @property
+    def stamps(self) -> Ints:
+        return self._stamps[: self.size]
+
+    @property
+    def number(self) -> int:
+        """Depends only on the set of ids."""
+        return pool_number(self._terms)
+
+    @property
+    def passed(self) -> int:
+        """How far the arms topic has been read."""
+        return sum(self.offsets.values())
+
+    @property
+    def next_expiry_ms(self) -> int:
+        """No arm expires before this."""
+        return self._due[0][0] if self._due else NEVER_MS
+
+    def expiry_ms(self, arm: str) -> int | None:
+        return self._expiries.get(arm)
+
     def lineup(self) -> Lineup:
-        if self._lineup is None:
-            self._lineup = Lineup(self._expiries, self.arms)
-        return self._lineup
+        with self._lock:
+            return Lineup(self.ids[:], self.features.copy(), self.stamps.copy())
 
-    @property
-    def progress(self) -> tuple[int, int]:
-        return sum(self._positions.values()), self._expired_ms
+    def start_from(self, other: "Pool") -> None:
+        """Take over the arms of another pool, and its place in the topic."""
+        with self._lock:
+            for arm, features in zip(other.ids, other.features, strict=True):
+                self.put(arm, features, other.expiry_ms(arm))
+            self.offsets = dict(other.offsets)
 
-    def read(self, records: Records) -> None:
+    def read(self, records: Records) -> tuple[Edits, list[Rejected]]:
         """Apply arm records in order. One that is unusable leaves its arm as it was."""
+        arms, causes = {}, {}
         for row, value in enumerate(records.values):
-            offset = int(records.offsets[row])
-            self._positions[int(records.partitions[row])] = offset + 1
             try:
-                self._apply(decode(Arm, value) if value is not None else _tombstone(records.key(row)), offset)
+                arms[row] = decode(Arm, value) if value is not None else _tombstone(records.key(row))
             except InputError as error:
-                self.rejected.append(Rejected.at(records, row, str(error)))
-            self._changed()
+                causes[row] = str(error)
+        edits: Edits = {}
+        listings = listings_of(list(arms.values()), self._encoder) if arms else []
+        with self._lock:
+            for (row, arm), listing in zip(arms.items(), listings, strict=True):
+                name = str(arm.id)
+                if isinstance(listing, InputError):
+                    causes[row] = str(listing)
+                elif listing is not None:
+                    self.put(name, *listing)
+                    edits[name] = listing.features
+                elif name in self.positions:
+                    edits[name] = self.remove(name)
+            self.offsets.update(zip(records.partitions.tolist(), (records.offsets + 1).tolist(), strict=True))
+        return edits, [Rejected.at(records, row, causes[row]) for row in sorted(causes)]
 
-    def expire(self, clock_ms: int) -> None:
-        if clock_ms < self.next_expiry_ms:
-            return
-        self._expired_ms = max([self._expired_ms, *(ms for ms in self._expiries.values() if ms <= clock_ms)])
-        self._expiries = {arm: ms for arm, ms in self._expiries.items() if ms > clock_ms}
-        self.next_expiry_ms = min(self._expiries.values(), default=_NEVER)
-        self._changed()
+    def expire(self, clock_ms: int) -> Edits:
+        edits: Edits = {}
+        while self.next_expiry_ms <= clock_ms:
+            expires_ms, arm = heapq.heappop(self._due)
+            if self._expiries.get(arm) == expires_ms:
+                with self._lock:
+                    edits[arm] = self.remove(arm)
+        return edits
 
-    def _changed(self) -> None:
-        self._lineup = None
-        self.changes += 1
+    def put(self, arm: str, features: Floats, expires_ms: int | None) -> None:
+        if (position := self.positions.get(arm)) is None:
+            position = self.size
+            self._features = with_room(self._features, position + 1)
+            self._stamps = with_room(self._stamps, position + 1)
+            self.ids.append(arm)
+            self._terms += arm_term(arm)
+        self._place(arm, position, features)
+        if expires_ms is None:
+            self._expiries.pop(arm, None)
+        elif expires_ms != self._expiries.get(arm):
+            self._expiries[arm] = expires_ms
+            heapq.heappush(self._due, (expires_ms, arm))
+            if len(self._due) > 2 * len(self._expiries) + 64:
+                self._due = sorted((ms, each) for each, ms in self._expiries.items())
 
-    def _apply(self, arm: Arm, offset: int) -> None:
-        listing = listing_of(arm, self._encoder)
-        if listing is None:
-            self._expiries.pop(str(arm.id), None)
-            return
-        expires = listing.expires_ms or _NEVER
-        self.arms.describe(self.arms.number(str(arm.id)), listing.features, offset)
-        self._expiries[str(arm.id)] = expires
-        self.next_expiry_ms = min(self.next_expiry_ms, expires)
+    def remove(self, arm: str) -> Floats:
+        """Returns the features that it had."""
+        position, last = self.positions[arm], self.ids.pop()
+        features: Floats = self._features[position].copy()
+        for spelling in _spellings(arm):
+            del self.positions[spelling]
+        self._expiries.pop(arm, None)
+        self._terms -= arm_term(arm)
+        self.edits += 1
+        if last != arm:
+            self.ids[position] = last
+            self._place(last, position, self._features[self.size])
+        return features
+
+    def _place(self, arm: str, position: int, features: Floats) -> None:
+        self.edits += 1
+        self._features[position], self._stamps[position] = features, self.edits
+        for spelling in _spellings(arm):
+            self.positions[spelling] = position
+
+
+def _spellings(arm: str) -> tuple[str | int, ...]:
+    return (arm, int(arm)) if arm.removeprefix("-").isdecimal() and str(int(arm)) == arm else (arm,)
 
 
 def _tombstone(key: bytes | None) -> Arm:

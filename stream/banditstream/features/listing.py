@@ -1,5 +1,6 @@
 """What an arm's record means for the pool."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from banditstream.arrays import Floats
@@ -13,15 +14,25 @@ class Listing(NamedTuple):
     expires_ms: int | None
 
 
+def listings_of(arms: Sequence[Arm], encoder: Encoder) -> list[Listing | InputError | None]:
+    """What each record puts in the pool: None for a retirement, and the error for one that is unusable."""
+    listed = [at for at, arm in enumerate(arms) if not arm.retired]
+    listings: list[Listing | InputError | None] = [None] * len(arms)
+    if not listed:
+        return listings
+    features, causes = encoder.encode([arms[at].features for at in listed])
+    for row, at in enumerate(listed):
+        try:
+            expires_ms = None if (expires := arms[at].expires) is None else parse_time(expires)
+            listings[at] = InputError(causes[row]) if row in causes else Listing(features[row], expires_ms)
+        except InputError as error:
+            listings[at] = InputError(f"expires {error}")
+    return listings
+
+
 def listing_of(arm: Arm, encoder: Encoder) -> Listing | None:
-    """What a record puts in the pool, or None for a retirement. Raises `InputError` if it is unusable."""
-    if arm.retired:
-        return None
-    try:
-        expires_ms = None if arm.expires is None else parse_time(arm.expires)
-    except InputError as error:
-        raise InputError(f"expires {error}") from None
-    features, causes = encoder.encode([arm.features])
-    if causes:
-        raise InputError(causes[0])
-    return Listing(features[0], expires_ms)
+    """As `listings_of`, for one record. Raises `InputError` if it is unusable."""
+    (listing,) = listings_of([arm], encoder)
+    if isinstance(listing, InputError):
+        raise listing
+    return listing

@@ -143,6 +143,7 @@ class Decoded(Generic[Event]):
     def __init__(self, kind: type[Event], records: Records, now_ms: int) -> None:
         self.records = records
         self.rejected: list[Rejected] = []
+        self.largest = MAX_EVENT_BYTES  # no usable value has more bytes
         self.rows: Ints = np.arange(len(records.values))
         self.events: list[Event] = self._decode(kind)
         self.ts: Ints = np.zeros(len(self.events), np.int64)
@@ -170,7 +171,8 @@ class Decoded(Generic[Event]):
     def _decode(self, kind: type[Event]) -> list[Event]:
         values: Sequence[Any] = self.records.values
         try:
-            if max(map(len, values), default=0) <= MAX_EVENT_BYTES:
+            if (largest := max(map(len, values), default=0)) <= MAX_EVENT_BYTES:
+                self.largest = largest
                 return list(map(_QUICK_DECODERS[kind], values))
         except (TypeError, *_UNREADABLE):
             pass  # go through them one by one, to name each cause

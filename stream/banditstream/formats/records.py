@@ -2,16 +2,20 @@
 
 import base64
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 import orjson
 
 from banditstream.arrays import Ints
+from banditstream.errors import ClusterError
 from banditstream.settings.sections import Role
 
-# With base64's growth, this still fits the 16 MiB that the dead-letter topic takes.
-_LETTER_BYTES = 11 << 20
+STOCK_BYTES = 1_000_000  # the largest record that a broker with default settings is sure to take
+LARGE_BYTES = 16 << 20  # and one of the topics that `topics create` makes
+_KEY_BYTES, _CAUSE_CHARACTERS = 1 << 16, 2000
+_Message = TypeVar("_Message")
 
 
 class Records(NamedTuple):
@@ -70,15 +74,19 @@ class Rejected(NamedTuple):
         return cls(records.topic, partition, offset, records.key(row), records.values[row], cause)
 
 
-def dead_letters(rejected: Sequence[Rejected]) -> Outgoing:
-    keys = [record.key and record.key[:1024] for record in rejected]
-    return Outgoing("dead_letters", keys, list(map(_letter, rejected)), [0] * len(rejected))
+def dead_letters(rejected: Sequence[Rejected], record_bytes: int = LARGE_BYTES) -> Outgoing:
+    """Each letter fits in `record_bytes`, with room for base64's growth."""
+    keys, room = (
+        [record.key and record.key[:1024] for record in rejected],
+        record_bytes * 3 // 4 - 2 * _KEY_BYTES,
+    )
+    return Outgoing("dead_letters", keys, [_letter(record, room) for record in rejected], [0] * len(rejected))
 
 
-def _letter(record: Rejected) -> bytes:
-    letter = {"cause": record.cause, "topic": record.topic, "partition": record.partition}
-    letter |= {"offset": record.offset, **_verbatim("key", record.key, 1 << 16)}
-    return orjson.dumps({**letter, **_verbatim("value", record.value, _LETTER_BYTES), "v": 1})
+def _letter(record: Rejected, value_bytes: int) -> bytes:
+    letter = {"cause": record.cause[:_CAUSE_CHARACTERS], "topic": record.topic, "partition": record.partition}
+    letter |= {"offset": record.offset, **_verbatim("key", record.key, _KEY_BYTES)}
+    return orjson.dumps({**letter, **_verbatim("value", record.value, value_bytes), "v": 1})
 
 
 def _verbatim(name: str, raw: bytes | None, limit: int) -> dict[str, object]:
@@ -93,3 +101,22 @@ def _verbatim(name: str, raw: bytes | None, limit: int) -> dict[str, object]:
     except UnicodeDecodeError:
         pass
     return {f"{name}_base64": base64.b64encode(raw[:limit]).decode(), **size}
+
+
+def check_version(version: int, newest: int, where: str) -> None:
+    if version > newest:
+        raise ClusterError(
+            f"{where} holds format {version}, and this banditstream reads up to format {newest}: "
+            "upgrade it, or check that nothing else writes there"
+        )
+
+
+def decode_own(records: Records, decode: Callable[[bytes], _Message]) -> list[_Message]:
+    """The values of a topic that only banditstream writes. Raises `ClusterError`."""
+    try:
+        return [decode(value or b"") for value in records.values]
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ClusterError(
+            f"{records.topic} has a record that no worker wrote, or a newer one did ({error}): "
+            "give it a topic of its own, or upgrade"
+        ) from None

@@ -1,1 +1,1 @@
-"""The only package that imports confluent_kafka."""
+"""The adapter to confluent_kafka."""

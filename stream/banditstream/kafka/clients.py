@@ -27,7 +27,7 @@ _RESERVED = {
     "group.instance.id": "set kafka.instance_id",
     "group.protocol": "fencing relies on the classic protocol",
     "isolation.level": "only committed records may be read",
-    "partition.assignment.strategy": "fencing relies on the range assignor",
+    "partition.assignment.strategy": "it keeps the workers of different formats apart",
     "transactional.id": "set kafka.instance_id",
 }
 

@@ -1,6 +1,7 @@
 """A worker's connection to Kafka. `kafka.ports.Link` states what each method promises."""
 
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import structlog
 from confluent_kafka import (
     Consumer,
+    IsolationLevel,
     KafkaError,
     KafkaException,
     TopicCollection,
@@ -18,32 +20,37 @@ from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 from banditstream.errors import ClusterError, SettingsError
 from banditstream.formats.records import Outgoing
 from banditstream.kafka import clients
+from banditstream.kafka.groups import GroupOffsets
 from banditstream.kafka.ports import Answer, Assignment, Commit, Interrupted
 from banditstream.kafka.reader import KafkaReader
 from banditstream.kafka.topics import ROLES
 from banditstream.kafka.transactions import Transactions
 from banditstream.settings.sections import Kafka, Role
 
-_TIMEOUT_S = 10.0
-_NOT_YET = (KafkaError.UNSTABLE_OFFSET_COMMIT, KafkaError._TIMED_OUT, KafkaError._WAIT_COORD)
-_GROUP_REFUSED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.INCONSISTENT_GROUP_PROTOCOL)
+_TIMEOUT_S, _LEAVE_S = 10.0, 1.0
 
 
 class KafkaLink:
-    """Raises `ClusterError` at once if the cluster does not answer or lacks a topic.
+    """Raises `ClusterError` at once if the cluster does not answer or lacks a topic that is `needed`.
 
-    Once `stopping` is true, waits for the cluster end early.
+    Once `stopping` is true, waits for the cluster end early. Each thread needs its own link, and those of
+    one process differ in `name`.
     """
 
-    def __init__(self, kafka: Kafka, stopping: Callable[[], bool] = lambda: False) -> None:
-        self._kafka, self._stopping = kafka, stopping
+    def __init__(
+        self,
+        kafka: Kafka,
+        stopping: Callable[[], bool] = lambda: False,
+        name: str = "",
+        needed: Sequence[Role] = ROLES,
+    ) -> None:
+        self._kafka, self._stopping, self._needed = kafka, stopping, needed
         self._admin = clients.admin(kafka)
-        self._transactions = Transactions(kafka, stopping)
-        self._readers: dict[Role, KafkaReader] = {}
-        self._lookups: dict[bool, Consumer] = {}  # read the group's offsets, and never join it
+        self._transactions = Transactions(kafka, stopping, name)
+        self._readers: dict[tuple[Role, str], KafkaReader] = {}
+        self._offsets = GroupOffsets(kafka)
         self._group: Consumer | None = None
         self._assignment: Assignment | None = None
-        self._membership: Any = None
         self._epoch = 0
         try:
             self.partition_counts()
@@ -54,9 +61,9 @@ class KafkaLink:
     def partition_counts(self) -> dict[Role, int]:
         topics = self._topics()
         names: dict[Role, str] = {role: self._kafka.topic(role) for role in ROLES if role != "sidecar"}
-        if missing := [name for name in names.values() if name not in topics]:
+        if missing := [name for role, name in names.items() if name not in topics and role in self._needed]:
             raise ClusterError(f"topics are missing ({', '.join(missing)}): run `banditstream topics create`")
-        counts = {role: len(topics[name].partitions) for role, name in names.items()}
+        counts = {role: len(topics[name].partitions) for role, name in names.items() if name in topics}
         if not all(counts.values()):
             raise Interrupted("the cluster does not know its topics' partitions yet")
         return counts
@@ -99,8 +106,10 @@ class KafkaLink:
                 raise SettingsError(
                     f"{cause}; does another worker have the same kafka.instance_id?"
                 ) from None
-            if error.args[0].code() in _GROUP_REFUSED:
+            if error.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
                 raise ClusterError(cause) from None
+            if error.args[0].code() == KafkaError.INCONSISTENT_GROUP_PROTOCOL:
+                cause += "; waiting until the workers of 0.1.0, or other consumers, have left the group"
             structlog.get_logger().warning("Kafka reports an error", cause=cause)
         if self._assignment is not None:
             self._transactions.connect()
@@ -112,12 +121,14 @@ class KafkaLink:
         fixed = {
             "group.id": self._kafka.group,
             "group.protocol": "classic",
-            "partition.assignment.strategy": "range",
+            # Workers of 0.1.0 ask for "range", so the broker never lets the two kinds work at once.
+            "partition.assignment.strategy": "roundrobin",
         }
         if self._kafka.instance_id:
             fixed["group.instance.id"] = self._kafka.instance_id
         self._group = clients.consumer(self._kafka, fixed)
-        topics = [self._kafka.topic("impressions")]
+        # Only the relay's assignment counts. Offsets of a topic that nobody subscribes to would expire.
+        topics = [self._kafka.topic(role) for role in ("relay", "impressions", "clicks", "lessons")]
         self._group.subscribe(
             topics, on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked
         )
@@ -126,46 +137,29 @@ class KafkaLink:
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.assign([])
         self._epoch += 1
-        self._assignment = Assignment(self._epoch, tuple(sorted(each.partition for each in partitions)))
+        shards = sorted(each.partition for each in partitions if each.topic == self._kafka.topic("relay"))
         # Taken now and never refreshed: an evicted member must be refused, not pass as a newer one.
-        self._membership = consumer.consumer_group_metadata()
+        self._assignment = Assignment(self._epoch, tuple(shards), consumer.consumer_group_metadata())
 
     def _revoked(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._assignment = None
 
     def committed(self, role: Role, partitions: Sequence[int], stable: bool) -> dict[int, Commit] | None:
-        if not partitions:
-            return {}
-        wanted = [TopicPartition(self._kafka.topic(role), partition) for partition in partitions]
-        # Not the admin client's call, which can crash librdkafka when the coordinator dies.
-        if stable not in self._lookups:
-            level = "read_committed" if stable else "read_uncommitted"
-            fixed = {"group.id": self._kafka.group, "isolation.level": level}
-            self._lookups[stable] = clients.consumer(self._kafka, fixed)
-        try:
-            found = self._lookups[stable].committed(wanted, _TIMEOUT_S / 5 if stable else _TIMEOUT_S)
-            for each in found:
-                if each.error:
-                    raise KafkaException(each.error)
-        except KafkaException as error:
-            if stable and error.args[0].code() in _NOT_YET:
-                return None
-            raise Interrupted(
-                f"reading the group's offsets: {clients.describe(self._kafka, error)}"
-            ) from None
-        finally:
-            self._lookups[stable].poll(0)
-        return {
-            each.partition: Commit(role, each.partition, each.offset, each.metadata or "")
-            for each in found
-            if each.offset >= 0
-        }
+        found = self._offsets.read({role: partitions}, stable)
+        return None if found is None else {each.partition: each for each in found}
 
-    def ask_offsets(self, role: Role, partitions: Sequence[int], end: bool) -> Answer[dict[int, int]]:
+    def ask_committed(self, wanted: Mapping[Role, Sequence[int]]) -> Answer[list[Commit]]:
+        return self._offsets.ask(wanted)
+
+    def ask_offsets(
+        self, role: Role, partitions: Sequence[int], end: bool, stable: bool = False
+    ) -> Answer[dict[int, int]]:
         topic = self._kafka.topic(role)
         spec = OffsetSpec.latest() if end else OffsetSpec.earliest()  # type: ignore[no-untyped-call]
         request = {TopicPartition(topic, partition): spec for partition in partitions}
-        futures = self._admin.list_offsets(request, request_timeout=_TIMEOUT_S / 2) if request else {}
+        level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
+        options = {"isolation_level": level, "request_timeout": _TIMEOUT_S / 2}
+        futures = self._admin.list_offsets(request, **options) if request else {}
         self._admin.poll(0)
 
         def answer(wait_s: float) -> dict[int, int] | None:
@@ -183,20 +177,32 @@ class KafkaLink:
 
         return answer
 
-    def reader(self, role: Role) -> KafkaReader:
-        if role not in self._readers:
-            self._readers[role] = KafkaReader(self._kafka, role)
-        return self._readers[role]
+    def reader(self, role: Role, purpose: str = "") -> KafkaReader:
+        if (role, purpose) not in self._readers:
+            self._readers[role, purpose] = KafkaReader(self._kafka, role)
+        return self._readers[role, purpose]
 
-    def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit]) -> None:
-        self._transactions.commit(outgoing, offsets, self._membership)
+    def settle(self) -> None:
+        self._transactions.connect()
+
+    def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit], under: Assignment) -> None:
+        self._transactions.commit(outgoing, offsets, under.membership)
 
     def close(self) -> None:
         if self._group is not None:
             with suppress(KafkaException):  # a fenced member raises its error once more
+                self._leave(self._group)
+            with suppress(KafkaException):
                 self._group.close()
         for reader in self._readers.values():
             reader.close()
-        for lookup in self._lookups.values():
-            lookup.close()
+        self._offsets.close()
         self._transactions.close()
+
+    def _leave(self, group: Consumer) -> None:
+        """A member with an instance id that merely closes keeps its partitions until its session ends."""
+        if self._kafka.instance_id:
+            group.unsubscribe()
+            deadline = time.monotonic() + _LEAVE_S
+            while group.memberid() and time.monotonic() < deadline:
+                group.poll(0.02)

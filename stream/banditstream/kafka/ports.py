@@ -12,11 +12,20 @@ class Interrupted(Exception):
     """A call failed in a way that may pass. What is in memory can no longer be trusted."""
 
 
+class Clock(Protocol):
+    """The `time` module, or a simulation of it."""
+
+    def time(self) -> float: ...
+    def monotonic(self) -> float: ...
+    def sleep(self, seconds: float, /) -> None: ...
+
+
 class Assignment(NamedTuple):
-    """The impressions partitions that this member owns. `epoch` differs after every rebalance."""
+    """The relay partitions that this member owns. `epoch` differs after every rebalance."""
 
     epoch: int
     partitions: tuple[int, ...]
+    membership: object = None  # what fences a transaction to this generation of the group
 
 
 class Commit(NamedTuple):
@@ -59,14 +68,22 @@ class Link(Protocol):
     def committed(self, role: Role, partitions: Sequence[int], stable: bool) -> dict[int, Commit] | None:
         """The group's offsets, where it has any. With `stable`, None until they are known to be final."""
 
-    def ask_offsets(self, role: Role, partitions: Sequence[int], end: bool) -> Answer[dict[int, int]]:
-        """Ask for each partition's first offset or its end, which includes open transactions."""
+    def ask_committed(self, wanted: Mapping[Role, Sequence[int]]) -> Answer[list[Commit]]:
+        """Ask for offsets that the group has committed, without waiting for those still being committed."""
 
-    def reader(self, role: Role) -> Reader:
-        """The one reader of this topic."""
+    def ask_offsets(
+        self, role: Role, partitions: Sequence[int], end: bool, stable: bool = False
+    ) -> Answer[dict[int, int]]:
+        """Ask for each partition's first offset or its end: past open transactions, unless `stable`."""
 
-    def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit]) -> None:
-        """One transaction, refused if the latest assignment has ended.
+    def reader(self, role: Role, purpose: str = "") -> Reader:
+        """The one reader of this topic for this purpose."""
+
+    def settle(self) -> None:
+        """End any transaction that this link left open, or an earlier process of the same name did."""
+
+    def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit], under: Assignment) -> None:
+        """One transaction, refused if that assignment has ended.
 
         Records are sent as `outgoing` yields them, and `offsets` is read after that. If either raises,
         the transaction is aborted. Raises `Interrupted`, after which it may or may not have been committed.

@@ -15,16 +15,18 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
 from banditstream.errors import ClusterError, SettingsError
+from banditstream.formats.records import LARGE_BYTES, STOCK_BYTES
 from banditstream.kafka import clients
 from banditstream.settings.sections import Kafka, Role, Settings
 
 DEFAULT_PARTITIONS = 12
 ROLES: tuple[Role, ...] = get_args(Role)
-PARTITIONED: tuple[Role, ...] = ("impressions", "clicks", "decisions", "outcomes")
+PARTITIONED: tuple[Role, ...] = ("impressions", "clicks", "decisions", "outcomes", "relay")
+_STATE: tuple[Role, ...] = ("arms", "model", "decisions", "relay", "lessons")  # a restore reads these
+_OUTPUTS: tuple[Role, ...] = ("decisions", "outcomes", "dead_letters", "relay")  # these repeat users' events
 
 _ANSWER_S, _TIMEOUT_S = 10.0, 30.0
 _DAY_MS = 86_400_000
-_LARGE_RECORD = 16 << 20
 
 
 class Topic(NamedTuple):
@@ -41,16 +43,16 @@ def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
     """The topic settings that `create_topics` gives to `role`, replication aside."""
     stream = {"cleanup.policy": "delete", "retention.ms": 7 * _DAY_MS + 2 * settings.join.open_ms}
     # Retention by size would drop open windows just when traffic is heaviest.
-    output = {**stream, "retention.bytes": -1, "max.message.bytes": _LARGE_RECORD}
+    output = {**stream, "retention.bytes": -1, "max.message.bytes": LARGE_BYTES}
     # Only closed segments are compacted, and a restore reads all the rest.
     state = {
         "cleanup.policy": "compact",
-        "segment.bytes": 2 * _LARGE_RECORD,
+        "segment.bytes": 2 * LARGE_BYTES,
         "segment.ms": 60_000,
         "min.cleanable.dirty.ratio": 0.1,
         "min.compaction.lag.ms": 0,
         "delete.retention.ms": 3_600_000,
-        "max.message.bytes": _LARGE_RECORD,
+        "max.message.bytes": LARGE_BYTES,
     }
     configs: dict[Role, dict[str, object]] = {
         # The lag keeps the pool's history for recordings.
@@ -59,9 +61,12 @@ def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
         "clicks": stream,
         "decisions": output,
         "outcomes": output,
+        "relay": output,
+        # `model forget` starts from statistics that are up to a day older than the oldest outcome.
+        "lessons": {**output, "retention.ms": 9 * _DAY_MS + 2 * settings.join.open_ms},
         "model": state,
         "sidecar": state,
-        "dead_letters": {"cleanup.policy": "delete", "max.message.bytes": _LARGE_RECORD},
+        "dead_letters": {"cleanup.policy": "delete", "max.message.bytes": LARGE_BYTES},
     }
     return {key: str(value) for key, value in configs[role].items()}
 
@@ -69,15 +74,21 @@ def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
 def create_topics(settings: Settings, partitions: int | None = None) -> list[str]:
     """Create the topics that are missing, wait until they serve, and return their names.
 
-    Existing topics are never changed, and new partitioned topics take their count from them.
+    Existing topics are never changed. New partitioned topics take the count of the decisions if they exist,
+    else `partitions`, else that of an existing input.
     """
     kafka = settings.kafka
     names = {role: kafka.topic(role) for role in ROLES}
     if len(set(names.values())) < len(names):
         raise SettingsError("kafka.topics gives two topics the same name")
     with _admin(kafka, "create the topics") as (admin, cluster):
-        existing = [cluster.topics[names[role]] for role in PARTITIONED if names[role] in cluster.topics]
-        count = len(existing[0].partitions) if existing else partitions or DEFAULT_PARTITIONS
+        counts = {
+            role: len(cluster.topics[name].partitions)
+            for role, name in names.items()
+            if name in cluster.topics
+        }
+        existing = [counts[role] for role in PARTITIONED if role in counts]
+        count = counts.get("decisions") or partitions or (existing[0] if existing else DEFAULT_PARTITIONS)
         replicas = min(len(cluster.brokers), 3)
         durability = {"min.insync.replicas": "2" if replicas == 3 else "1"}
         missing = [
@@ -119,32 +130,49 @@ def inspect_topics(kafka: Kafka) -> list[Topic]:
 def problems(settings: Settings, topics: Iterable[Topic], partitions: int | None = None) -> list[str]:
     """What would break this deployment, each with its fix. Settings that merely differ are left alone."""
     found = []
-    counts = {}
     for topic in topics:
         if not topic.partitions:
             found.append(f"{topic.name} does not exist: run `banditstream topics create`")
             continue
-        if topic.role in PARTITIONED:
-            counts[topic.name] = topic.partitions
-        elif topic.role != "dead_letters" and topic.partitions != 1:
+        if topic.role not in (*PARTITIONED, "dead_letters") and topic.partitions != 1:
             found.append(f"{topic.name} has {topic.partitions} partitions: create it again with 1")
-        wanted = wanted_config(settings, topic.role)
-        found += [
-            f"{topic.name} has {key}={topic.config[key]}, so {harm}: set {key}={wanted[key]}"
-            for key, harm in _harmful_settings(settings, topic, wanted)
-        ]
-    listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
-    if len(set(counts.values())) > 1:
-        found.append(
-            f"the partition counts differ ({listed}), so clicks would miss their impressions: "
-            "create these topics again with one count"
-        )
-    elif partitions and set(counts.values()) - {partitions}:
-        found.append(
-            f"the topics exist without the {partitions} partitions asked for ({listed}). Changing the count "
-            "would part clicks from their impressions: use a new kafka.topic_prefix, or drop --partitions"
-        )
+        if topic.role == "relay" and partitions not in (None, topic.partitions):
+            found.append(
+                f"the deployment has {topic.partitions} shards, not the {partitions} partitions asked "
+                "for, and that number is fixed: use a new kafka.topic_prefix, or drop --partitions"
+            )
+        found += _harms(settings, topic)
     return found
+
+
+def check_for_worker(settings: Settings) -> int:
+    """The most bytes that a worker may put in a record. Raises `ClusterError` if a topic would lose state.
+
+    Where the worker may not read the topics' settings, it goes on and assumes a stock broker's limit.
+    """
+    kafka = settings.kafka
+    admin, roles = clients.admin(kafka), dict.fromkeys([*_STATE, *_OUTPUTS])
+    limits, harms = [int(kafka.client.get("message.max.bytes", LARGE_BYTES))], []
+    for role, config in zip(roles, _configs(admin, [kafka.topic(role) for role in roles]), strict=True):
+        if config and role in _STATE:
+            harms += _harms(settings, Topic(role, kafka.topic(role), 1, 1, config))
+        if role in _OUTPUTS:
+            limits.append(int(config.get("max.message.bytes", STOCK_BYTES)))
+    if harms:
+        raise ClusterError("; ".join(harms))
+    return max(min(limits), STOCK_BYTES)
+
+
+def _configs(admin: AdminClient, names: list[str]) -> list[dict[str, str]]:
+    """Each topic's settings, or none where they cannot be read."""
+    resources = [ConfigResource(ResourceType.TOPIC, name) for name in names]
+    futures = admin.describe_configs(resources, request_timeout=_ANSWER_S)
+    return [
+        {}
+        if futures[each].exception()
+        else {key: str(entry.value) for key, entry in futures[each].result().items()}
+        for each in resources
+    ]
 
 
 def delete_topics(kafka: Kafka) -> None:
@@ -170,19 +198,23 @@ def partitions_of(consumer: Consumer, kafka: Kafka, role: Role) -> list[TopicPar
     return [TopicPartition(name, number) for number in sorted(topic.partitions)]
 
 
-def _harmful_settings(settings: Settings, topic: Topic, wanted: dict[str, str]) -> Iterator[tuple[str, str]]:
-    policy = topic.config["cleanup.policy"]
+def _harms(settings: Settings, topic: Topic) -> list[str]:
+    wanted, policy, harms = wanted_config(settings, topic.role), topic.config["cleanup.policy"], []
     if wanted["cleanup.policy"] == "compact" and policy != "compact":
-        yield "cleanup.policy", "retention will delete live state"
-    if topic.role in PARTITIONED and "compact" in policy:
-        yield "cleanup.policy", "compaction may remove records that are still needed"
+        harms.append(("cleanup.policy", "retention will delete live state"))
+    if topic.role in (*PARTITIONED, "lessons") and "compact" in policy:
+        harms.append(("cleanup.policy", "compaction may remove records that are still needed"))
     if (
-        topic.role in ("decisions", "clicks")
+        topic.role in ("decisions", "relay")
         and 0 <= int(topic.config["retention.ms"]) < 2 * settings.join.open_ms
     ):
-        yield "retention.ms", "open windows may be gone before a worker restores them"
-    if int(topic.config["max.message.bytes"]) < int(wanted.get("max.message.bytes", 0)):
-        yield "max.message.bytes", "a large record would stop its writer"
+        harms.append(("retention.ms", "open windows may be gone before a worker restores them"))
+    if "max.message.bytes" in wanted and int(topic.config["max.message.bytes"]) < STOCK_BYTES:
+        harms.append(("max.message.bytes", "a large record would stop its writer"))
+    return [
+        f"{topic.name} has {key}={topic.config[key]}, so {harm}: set {key}={wanted[key]}"
+        for key, harm in harms
+    ]
 
 
 @contextmanager

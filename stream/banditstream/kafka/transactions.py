@@ -19,7 +19,7 @@ from banditstream.settings.sections import Kafka
 _CALL_S = 5.0  # offsets are sent again from the start after each wait, so it must suit a slow broker
 _ABORT_S = 1.0  # the next producer, or the broker, finishes an abort that takes longer
 _RETRY_S = 20.0
-_QUEUED = 200_000  # a transaction with more records waits for the broker as it goes
+_QUEUED, _QUEUED_BYTES = 200_000, 64 << 20  # a larger transaction waits for the broker as it goes
 _NEEDS_AN_OPERATOR = {
     KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes to 16777216",
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "grant write access to the output topics",
@@ -32,10 +32,10 @@ _NEEDS_AN_OPERATOR = {
 class Transactions:
     """Once `stopping` is true, a call that gets no answer is given up."""
 
-    def __init__(self, kafka: Kafka, stopping: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, kafka: Kafka, stopping: Callable[[], bool] = lambda: False, name: str = "") -> None:
         self._kafka, self._stopping = kafka, stopping
         # A stable id lets a restarted worker end its predecessor's open transaction at once.
-        self._id = f"{kafka.group}.{kafka.instance_id or uuid.uuid4().hex}"
+        self._id = f"{kafka.group}.{kafka.instance_id or uuid.uuid4().hex}{name and '.'}{name}"
         self._producer: Producer | None = None
 
     def connect(self) -> Producer:
@@ -52,16 +52,18 @@ class Transactions:
         return self._producer
 
     def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit], membership: Any) -> None:
-        """`membership` fences this transaction to one generation of the group; None writes no offsets."""
+        """`membership` fences a transaction that has offsets to one generation of the group."""
         producer, kafka = self.connect(), self._kafka
         try:
             producer.begin_transaction()
+            queued_bytes = 0  # an estimate
             for role, keys, values, partitions in outgoing:
-                if len(producer) > _QUEUED:
+                if len(producer) > _QUEUED or queued_bytes > _QUEUED_BYTES:
                     producer.flush(_RETRY_S)
+                    queued_bytes = 0
+                queued_bytes += len(values) * len(values[0] or b"") if values else 0
                 deque(map(producer.produce, repeat(kafka.topic(role)), values, keys, partitions), maxlen=0)
-            if membership is not None:
-                positions = [TopicPartition(kafka.topic(each.role), *each[1:]) for each in offsets]
+            if positions := [TopicPartition(kafka.topic(each.role), *each[1:]) for each in offsets]:
                 self._retrying(
                     lambda wait_s: producer.send_offsets_to_transaction(positions, membership, wait_s)
                 )

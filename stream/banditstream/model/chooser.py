@@ -1,4 +1,6 @@
-"""The model as the engine uses it: load statistics, then decide batches with true propensities."""
+"""The model as the engine uses it: take a solved one, then decide batches with true propensities."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import structlog
@@ -6,19 +8,18 @@ import structlog
 from banditstream.arrays import Floats, Ints
 from banditstream.errors import InputError
 from banditstream.model import kernels
-from banditstream.model.archive import Archive
 from banditstream.model.checks import NO_CONSTANT, lacks_constant
-from banditstream.model.context_free import context_free_state
 from banditstream.model.lanes import WIDTH
 from banditstream.model.posterior import Posterior
-from banditstream.model.slots import merge_slots
+from banditstream.model.solved import Solved
 from banditstream.model.spec import CONTEXT_FREE_POLICIES, Choices, ModelSpec, Requests, Totals
+from banditstream.model.state import resized
 
 _NOT_SERVED = np.empty(0)
 
 
 class Chooser:
-    """Decides for every bucket. It keeps no statistics of its own: `load` replaces all that it knows."""
+    """Decides for every bucket. It keeps no statistics of its own: `use` replaces all that it knows."""
 
     def __init__(self, spec: ModelSpec, shares: tuple[float, float, float]) -> None:
         """`shares` are those of the holdout, learn and deploy buckets."""
@@ -30,25 +31,27 @@ class Chooser:
         self._warned = self._context_free
 
     def load(self, totals: Totals) -> None:
-        """Solve the model. The narrowing that `decide` did is dropped, since the rows now hold it."""
-        self._live = totals.live
-        if not totals.live:
-            return
+        """Solve the model here and now, and use it."""
+        self.use(Solved(self.spec, totals))
+
+    def use(self, solved: Solved) -> None:
+        """Take over its state. The narrowing that `decide` did is dropped, since the rows now hold it."""
         spec, greedy = self.spec, self.spec.policy.endswith("epsilon-greedy")
-        if self._context_free:
-            archive = Archive(spec, totals.archive, int(totals.row_slot.max(initial=0)) + 1)
-            rows, effects, _ = merge_slots(totals, spec.context_dim, archive)
-            self._state, information = context_free_state(spec, rows[: totals.live])
-        else:
-            posterior = Posterior(spec, totals)
-            self._state = posterior.scoring_state(0.0 if greedy else posterior.alpha)
-            effects, information = posterior.slot_effects, float(posterior.counts_open)
         holdout, learn, deploy = map(float, self._shares)
         epsilon, thompson = spec.epsilon if greedy else 0.0, spec.policy.endswith("thompson")
         self._rule = kernels.Mixture(
-            epsilon, thompson, holdout, learn, deploy, self._seed, information * effects**2
+            epsilon, thompson, holdout, learn, deploy, self._seed, solved.information
         )
-        self._scratch = np.zeros((6, -(-totals.live // WIDTH) * WIDTH))
+        self._solved, self._state, self._live = solved, solved.state, int(solved.state[kernels.ARMS])
+        self._scratch = np.zeros((6, self._live + WIDTH))
+
+    def place(self, live: int, positions: Ints, ids: Sequence[str], features: Floats) -> None:
+        """The pool now has `live` arms, and these are the ones whose positions have changed or are new."""
+        self._state, self._live = resized(self._state, live), live
+        self._solved.place(self._state, positions, ids, features)
+        if live + WIDTH > self._scratch.shape[1]:
+            self._scratch = np.pad(self._scratch, ((0, 0), (0, live + WIDTH)))
+        self._scratch[0, positions] = 0.0
 
     def decide(self, requests: Requests) -> Choices:
         """Choose for each request, in order. A shadow request gets the best estimate."""
@@ -74,6 +77,3 @@ class Chooser:
     def fold(self, totals: Totals, arms: Ints) -> Floats:
         """The archive after these retired arms (positions in `totals.arms`) are folded into it."""
         return Posterior(self.spec, totals).fold(arms)
-
-    def decay_archive(self, archive: Floats, factor: float) -> Floats:
-        return archive * factor

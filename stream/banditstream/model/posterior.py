@@ -32,7 +32,9 @@ class _Solution:
         self.prior, self.grams, self.b = prior, grams, b
         self.inverses = invert(grams + self.ridge)  # C
         self.carried = self.inverses @ self.ridge  # N = CΛ: how much of the shared estimate an arm keeps
-        self.theta = np.einsum("aij,aj->ai", self.inverses, b)
+        self.theta = self.own = np.einsum("aij,aj->ai", self.inverses, b)
+        self.beta: Floats = np.zeros(0)
+        self.by_pair: Floats = np.zeros(0)
         self.deviations, self._hybrid = self.theta, m > 0
         if m:
             precision, target = self.shared_terms(features, slice(None))
@@ -70,6 +72,26 @@ class _Solution:
         return precision.reshape(d, d, m, m).transpose(0, 2, 1, 3).copy(), target
 
 
+class ArmTerms(NamedTuple):
+    """What gives any one arm its θ and Q, under any features. Those of the widths count open windows."""
+
+    own: Floats  # Cb
+    carried: Floats  # N
+    beta: Floats
+    inverses: Floats  # C, of the widths
+    carried_widths: Floats
+    by_pair: Floats  # A₀⁻¹, of the widths
+    used: Floats  # 1 for each feature that the shared block takes, the last being a constant, and else 0
+
+    def of(self, arms: Ints, features: Floats) -> tuple[Floats, Floats]:
+        theta, covariances = self.own[arms], self.inverses[arms]
+        if m := len(self.used):
+            v, by = np.c_[features, np.ones(len(arms))][:, :m] * self.used, self.carried_widths[arms]
+            theta += np.einsum("aij,aj->ai", self.carried[arms], v @ self.beta.T)
+            covariances += by @ (_pairs(v) @ self.by_pair).reshape(by.shape) @ by.transpose(0, 2, 1)
+        return theta, covariances
+
+
 class Tuning(NamedTuple):
     """Tuned values, and the number of outcomes that they were estimated from."""
 
@@ -86,21 +108,26 @@ class Posterior:
     """A model solved from totals: means from outcomes alone, and widths from open windows as well.
 
     An `earlier` tuning of the same arms is kept while it has room, which saves the evidence rounds.
+    `pool` has the features of all arms, if the totals leave some out.
     """
 
-    def __init__(self, spec: ModelSpec, totals: Totals, earlier: Tuning | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, totals: Totals, earlier: Tuning | None = None, pool: Floats | None = None
+    ) -> None:
         self._spec, self._live = spec, totals.live
         self._archive = archive = Archive(spec, totals.archive, int(totals.row_slot.max(initial=0)) + 1)
         self.rows, self.slot_effects, self._slot_parts = merge_slots(totals, spec.context_dim, archive)
         pooled = self.rows.sum(axis=0) + archive.row
         self.outcomes = float(pooled[COUNT])
         self._extended = np.concatenate([totals.features, np.ones((len(totals.arms), 1))], axis=1)
-        self._features = self._extended[:, : spec.arm_dim + spec.tunes_shared_prior]
+        self._used = np.ones(spec.arm_dim + spec.tunes_shared_prior)
         if not self.outcomes and spec.tunes_shared_prior:
-            self._features = self._features * (np.arange(spec.arm_dim + 1) == spec.arm_dim)
+            self._used[:-1] = 0.0
+        self._features = self._extended[:, : len(self._used)] * self._used
         # Until the first outcome, arms that nothing tells apart are drawn at random. That spreads traffic
         # as evenly as counting open windows would, and gives every arm support in the log.
-        self.counts_open = bool(self.outcomes or (self._features != self._features[:1]).any())
+        pool = (totals.features if pool is None else pool) * self._used[: spec.arm_dim]
+        self.counts_open = bool(self.outcomes or (pool != pool[:1]).any())
 
         grams, b = unpack(self.rows, spec.context_dim)
         solve = partial(_Solution, grams=grams, b=b, features=self._features, archive=archive)
@@ -133,12 +160,20 @@ class Posterior:
 
     def scoring_state(self, alpha: float) -> Floats:
         """A state for the kernels that score and decide."""
-        widths = means = self._solution
-        if self.has_open_windows:
-            dim = self._spec.context_dim
-            grams = means.grams + to_squares(self.rows[:, columns(dim).open_gram], dim)
-            widths = _Solution(means.prior, grams, means.b, self._features, self._archive)
-        return new_state(means.theta[: self._live], widths.covariances(self._live), alpha)
+        return new_state(self._solution.theta[: self._live], self._widths().covariances(self._live), alpha)
+
+    def arm_terms(self) -> ArmTerms:
+        means, widths = self._solution, self._widths()
+        return ArmTerms(
+            means.own, means.carried, means.beta, widths.inverses, widths.carried, widths.by_pair, self._used
+        )
+
+    def _widths(self) -> _Solution:
+        means, dim = self._solution, self._spec.context_dim
+        if not self.has_open_windows:
+            return means
+        grams = means.grams + to_squares(self.rows[:, columns(dim).open_gram], dim)
+        return _Solution(means.prior, grams, means.b, self._features, self._archive)
 
     def learning_state(self) -> Floats:
         """A state that rank-one updates can also keep current. Open windows are left out."""

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from banditstream.arrays import Floats
+from banditstream.arrays import Floats, Ints
 from banditstream.model import kernels
 from banditstream.model.lanes import WIDTH
 from banditstream.model.statistics import to_triangles
@@ -20,23 +20,58 @@ def _interleave(target: Floats, by_arm: Floats) -> None:
     blocks[whole:, :rest] = by_arm[whole * WIDTH :]
 
 
-def _with_floor(vectors: Floats, matrices: Floats) -> Floats:
+def lanes_of(vectors: Floats, matrices: Floats) -> Floats:
+    """What the table holds of each arm: a floor, its vector and its matrix's triangle."""
     return np.concatenate([np.zeros((len(vectors), 1)), vectors, to_triangles(matrices)], axis=1)
 
 
 def new_state(theta: Floats, covariances: Floats, alpha: float, shared_dim: int = 0) -> Floats:
     """A state that scores arms with these coefficients (arms, d) and their covariances (arms, d, d)."""
-    arms, dim = theta.shape
-    ends = _bounds(dim, shared_dim, arms)
-    memory = np.zeros(ends[-1] + WIDTH)
-    skip = -memory.ctypes.data // 8 % WIDTH  # so that no load straddles a cache line
-    state = memory[skip : skip + ends[-1]]
-    state[: kernels.ROOM] = dim, shared_dim, arms, alpha
-    values = _with_floor(theta, covariances)
-    _interleave(state[WIDTH : ends[0]], values)
-    if arms % WIDTH:
-        state[ends[0] - WIDTH * values.shape[1] :][arms % WIDTH : WIDTH] = kernels.NEVER
+    state = blank_state(theta.shape[1], len(theta), alpha, shared_dim)
+    _interleave(_table(state).ravel(), lanes_of(theta, covariances))
     return state
+
+
+def blank_state(dim: int, arms: int, alpha: float, shared_dim: int = 0, room: int = 0) -> Floats:
+    """A state whose arms are all zeros. Without a shared block, it can be `resized` up to `room` arms."""
+    size = _bounds(dim, shared_dim, max(arms, room))[-1]
+    memory = np.zeros(size + WIDTH)
+    skip = -memory.ctypes.data // 8 % WIDTH  # so that no load straddles a cache line
+    state = memory[skip : skip + size]
+    state[: kernels.ROOM] = dim, shared_dim, arms, alpha
+    _clear_spare_lanes(state)
+    return state
+
+
+def resized(state: Floats, arms: int) -> Floats:
+    """The first arms of a state that only scores, in place if there is room. New lanes must then be set."""
+    dim = int(state[kernels.DIM])
+    if _bounds(dim, 0, arms)[-1] > len(state):
+        old, state = _table(state), blank_state(dim, arms, state[kernels.ALPHA], room=arms + arms // 4)
+        _table(state)[: len(old)] = old
+    state[kernels.ARMS] = arms
+    _clear_spare_lanes(state)
+    return state
+
+
+def get_lanes(state: Floats, arms: Ints) -> Floats:
+    return _table(state)[arms // WIDTH, :, arms % WIDTH]
+
+
+def set_lanes(state: Floats, arms: Ints, values: Floats) -> None:
+    _table(state)[arms // WIDTH, :, arms % WIDTH] = values
+
+
+def _table(state: Floats) -> Floats:
+    """A view: (blocks, values, lanes)."""
+    dim, arms = int(state[kernels.DIM]), int(state[kernels.ARMS])
+    return state[WIDTH : _bounds(dim, 0, arms)[0]].reshape(-1, 1 + dim + dim * (dim + 1) // 2, WIDTH)
+
+
+def _clear_spare_lanes(state: Floats) -> None:
+    if used := int(state[kernels.ARMS]) % WIDTH:
+        last = _table(state)[-1]
+        last[0, used:], last[1:, used:] = kernels.NEVER, 0.0
 
 
 def set_shared(
@@ -44,7 +79,7 @@ def set_shared(
 ) -> None:
     """Add what rank-one updates of a hybrid model need. `beta` is flat, and `covariance` is its own."""
     ends = _bounds(b.shape[1], features.shape[1], len(b))
-    _interleave(state[ends[0] : ends[1]], _with_floor(b, inverses))
+    _interleave(state[ends[0] : ends[1]], lanes_of(b, inverses))
     _interleave(state[ends[1] : ends[2]], features)
     side = ends[4] - ends[3]
     state[ends[2] : ends[3]].reshape(side, side)[: len(beta), : len(beta)] = covariance

@@ -81,7 +81,7 @@ def _add_triangle(rows: Floats, row: int, start: int, contexts: Floats, event: i
         at += np.uint64(i + 1)
 
 
-@njit(cache=True, fastmath={"contract"})
+@njit(cache=True, nogil=True, fastmath={"contract"})
 def add_outcomes(rows: Floats, index: Ints, contexts: Floats, rewards: Floats, weights: Floats) -> None:
     """`rows[index[i]]` takes in event i."""
     dim = contexts.shape[1]
@@ -97,7 +97,7 @@ def add_outcomes(rows: Floats, index: Ints, contexts: Floats, rewards: Floats, w
         _add_triangle(rows, row, _HEAD + 2 * dim, contexts, event, weight)
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def add_open(rows: Floats, index: Ints, contexts: Floats, sign: float) -> None:
     """Open (+1) or close (-1) a window for each event. Closing a row's last one leaves exact zeros."""
     dim = contexts.shape[1]
@@ -124,7 +124,7 @@ def decay(rows: Floats, factors: Floats) -> None:
     rows[:, SQUARES : _open_start(rows)] *= factors[:, None]
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def add_rows(sums: Floats, index: Ints, rows: Floats) -> None:
     """`sums[index] += rows`, where an index may repeat."""
     for row in range(len(index)):

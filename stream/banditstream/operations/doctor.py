@@ -5,19 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from banditstream.engine.deciding.decider import Decider
+from banditstream.engine.pipeline import Engine
 from banditstream.errors import BanditStreamError, ClusterError
 from banditstream.features.encoders import Encoder, encoders, model_spec
+from banditstream.following.replica import refuse
 from banditstream.formats.records import Records
 from banditstream.inference.deployed import PolicyFile
 from banditstream.kafka import clients, topics
 from banditstream.kafka.groups import describe_group
 from banditstream.kafka.ports import Link
+from banditstream.kafka.waiting import BATCH
 from banditstream.operations.findings import Finding
-from banditstream.operations.live import connected, follow
+from banditstream.operations.live import connected, follow, patient
 from banditstream.operations.samples import Samples, check_decisions
 from banditstream.settings import Settings
 from banditstream.settings.sections import Role
-from banditstream.worker.following import BATCH
+from banditstream.worker.agreement import find_layout
 from banditstream.worker.restore import Restore
 
 _SAMPLE = 2000  # offsets of each topic, over all its partitions
@@ -69,12 +73,12 @@ class Doctor:
             )  # last, so no impression is newer than the pool
             samples = Samples(self._settings, self._encoders, arms, impressions, clicks, _now_ms())
             self.proposal = samples.proposal()
-            yield from samples.findings(counts["impressions"])
+            yield from samples.findings(min(counts["relay"], counts["decisions"]))
             yield from check_decisions(decisions)
             self._check = "group"
             group = describe_group(self._kafka)
-            yield self._check_group(link, counts["impressions"], *group)
-            if self._encoders and len({counts[role] for role in topics.PARTITIONED}) == 1:
+            yield self._check_group(link, counts["impressions"], counts["relay"], *group)
+            if self._encoders:
                 self._check = "model"
                 yield self._check_model(link, rehearse=not group.members)
 
@@ -87,7 +91,7 @@ class Doctor:
             message = f"{fragile} topics have one replica, so a lost disk loses them: use three brokers"
             yield Finding("topics", "warning", message)
 
-    def _check_group(self, link: Link, partitions: int, members: int, stable: bool) -> Finding:
+    def _check_group(self, link: Link, partitions: int, shards: int, members: int, stable: bool) -> Finding:
         everywhere = range(partitions)
         committed = link.committed("impressions", everywhere, stable=False) or {}
         firsts, ends = (_offsets(link, "impressions", partitions, end) for end in (False, True))
@@ -98,25 +102,27 @@ class Doctor:
         for wrong, fix in (
             (not members, "start `banditstream worker`"),
             (not stable, "it is rebalancing; if that lasts, look for a worker that keeps restarting"),
-            (members > partitions, f"only {partitions} can have a partition, and the rest stand by"),
+            (members > shards, f"only {shards} can have a shard, and the rest stand by"),
         ):
             if wrong:
                 return Finding("group", "warning", f"{state}: {fix}")
         return Finding("group", "ok", state)
 
     def _check_model(self, link: Link, rehearse: bool) -> Finding:
-        """With `rehearse`, also restore every partition in memory. Running workers would move the state."""
-        follower = follow(self._settings, link)
-        engine = follower.engine
-        state = f"fits the settings; {engine.sharing.learned:,} outcomes learned here"
+        """With `rehearse`, also restore every shard in memory. Running workers would move the state."""
+        waiter, counts = patient(link), link.partition_counts()
+        learned = follow(self._settings, waiter).knowledge.cells.standing.learned
+        state = f"fits the settings; {learned:,} outcomes learned here"
         if not rehearse:
             return Finding("model", "ok", state)
-        for first in range(0, engine.partitions, _RESTORED_AT_ONCE):
-            some = range(first, min(first + _RESTORED_AT_ONCE, engine.partitions))
-            if (committed := link.committed("impressions", some, stable=True)) is None:
+        decider, layout = Decider(self._settings), find_layout(self._kafka, waiter, counts)
+        for first in range(0, layout.shards, _RESTORED_AT_ONCE):
+            some = range(first, min(first + _RESTORED_AT_ONCE, layout.shards))
+            if link.committed("relay", some, stable=True) is None:
                 return Finding("model", "warning", f"{state}; a worker's last transaction is still open")
-            for partition in Restore(follower, committed, accepted_ms=None).run(some, _now_ms()):
-                engine.release(partition)
+            Restore(Engine(self._settings, decider, layout), waiter, counts, some, refuse).run(
+                some, _now_ms(), None
+            )
         return Finding("model", "ok", f"{state}; a worker can restore it")
 
 

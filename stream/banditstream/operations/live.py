@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from banditstream.engine.pipeline import Engine
+from banditstream.engine.learning.journal import Journal
 from banditstream.errors import ClusterError
+from banditstream.following.replica import Replica
+from banditstream.following.tenure import Tenure
 from banditstream.kafka.link import KafkaLink
 from banditstream.kafka.ports import Interrupted, Link
+from banditstream.kafka.waiting import Waiter
 from banditstream.model.statistics import COUNT, OPEN, REWARD, add_rows, columns
 from banditstream.settings import Settings
 from banditstream.settings.sections import Kafka
-from banditstream.worker.following import Follower
 
 _PATIENCE_S = 120.0
 
@@ -29,38 +31,45 @@ def connected(kafka: Kafka) -> Iterator[KafkaLink]:
         raise ClusterError(str(error)) from None
 
 
-def follow(settings: Settings, link: Link) -> Follower:
-    """An engine that owns no partition, with the arms and model topics read to their ends."""
-    counts = link.partition_counts()
-    engine = Engine(settings, counts["impressions"])
-    progress, deadline = (0, 0), time.monotonic() + _PATIENCE_S
+def patient(link: Link) -> Waiter:
+    """A waiter that raises `ClusterError` when it has waited long and read nothing."""
+    progress, deadline = 0, time.monotonic() + _PATIENCE_S
 
     def breathe() -> None:
         nonlocal progress, deadline
-        if progress != (engine.sharing.position, engine.pool.changes):
-            progress = engine.sharing.position, engine.pool.changes
-            deadline = time.monotonic() + _PATIENCE_S
+        if progress != waiter.records_read:
+            progress, deadline = waiter.records_read, time.monotonic() + _PATIENCE_S
         elif time.monotonic() > deadline:
             raise ClusterError(
-                f"reading the model made no progress in {_PATIENCE_S:.0f} s: "
+                f"reading made no progress in {_PATIENCE_S:.0f} s: "
                 "a broker is down, or a transaction was left open"
             )
 
-    follower = Follower(link, engine, counts["arms"], breathe)
-    follower.sync()
-    engine.advance(engine.sharing.heard_ms)
-    return follower
+    waiter = Waiter(link, breathe, time.sleep)
+    return waiter
 
 
-def read_engine(settings: Settings) -> Engine:
+def follow(settings: Settings, waiter: Waiter) -> Journal:
+    """The stored model, and on top of it all that the learner has yet to take in. Nothing is written."""
+    until = waiter.offsets("lessons", [0], end=True)[0]
+    replica = Replica(settings, waiter)
+    tenure = Tenure(replica, replica.mark, None)
+    tenure.arms.sync()
+    tenure.learn(until)
+    tenure.forget(0)
+    tenure.end()
+    return replica.journal
+
+
+def read_model(settings: Settings) -> Journal:
     """Raises `SettingsError` if the stored model does not fit the settings, or `ClusterError`."""
     with connected(settings.kafka) as link:
-        return follow(settings, link).engine
+        return follow(settings, patient(link))
 
 
-def describe(engine: Engine) -> dict[str, Any]:
+def describe(journal: Journal) -> dict[str, Any]:
     """The document of `model show`. Arms of the pool come first, the most shown at the top."""
-    model, totals = engine.model(), engine.ledger.totals(engine.pool.lineup)
+    model, totals = journal.model(), journal.knowledge.totals()
     spec = model.spec
     rows = np.zeros((len(totals.arms), totals.rows.shape[1]))
     add_rows(rows, totals.row_arm, totals.rows)
@@ -90,7 +99,7 @@ def describe(engine: Engine) -> dict[str, Any]:
         "context_dim": spec.context_dim,
         "arm_dim": spec.arm_dim,
         "alpha": model.alpha,
-        "learned": engine.sharing.learned,
+        "learned": journal.knowledge.cells.standing.learned,
         "open_windows": int(pooled[OPEN]),
         "arms": arms,
     }

@@ -8,8 +8,8 @@ import numpy as np
 from confluent_kafka import KafkaException
 
 from banditstream.arrays import Floats, Ints
-from banditstream.engine.stored import read_bookmark
 from banditstream.errors import ClusterError
+from banditstream.formats.relay import Bookmark, read_mark
 from banditstream.kafka import clients
 from banditstream.kafka.link import KafkaLink
 from banditstream.kafka.ports import Interrupted
@@ -55,16 +55,8 @@ class Load:
 
     def wait(self, outcomes: bool) -> None:
         """Until the group has committed every impression and, if asked, closed every window."""
-        ends = self._ends("impressions")
         deadline = time.monotonic() + _PATIENCE_S
-        while True:
-            commits = (self._link.committed("impressions", self._partitions, stable=False) or {}).values()
-            offsets = {commit.partition: commit.offset for commit in commits}
-            bookmarks = filter(None, (read_bookmark(commit.metadata) for commit in commits))
-            # The last offset of a partition may be a transaction's marker, which nobody reads.
-            read = all(offsets.get(partition, 0) >= end - 1 for partition, end in ends.items())
-            if read and not (outcomes and any(bookmark.head < bookmark.tail for bookmark in bookmarks)):
-                return
+        while not self._worked_off(outcomes):
             self._keep_waiting(deadline)
             time.sleep(0.05)
 
@@ -97,6 +89,23 @@ class Load:
             self._producer.abort_transaction(10)
         self._link.close()
 
+    def _worked_off(self, outcomes: bool) -> bool:
+        if not self._has_read("impressions"):
+            return False
+        if not self._link.committed("relay", [0], stable=False):
+            return True  # not a worker, but something that is measured beside one
+        shards = self._link.committed("relay", self._partitions, stable=False) or {}
+        bookmarks = [read_mark(commit.metadata, Bookmark) for commit in shards.values()]
+        return not outcomes or (
+            all(each and each.head == each.tail for each in bookmarks) and self._has_read("lessons")
+        )
+
+    def _has_read(self, role: Role) -> bool:
+        ends = self._ends(role)
+        commits = self._link.committed(role, list(ends), stable=False) or {}
+        # The last offset of a partition may be a transaction's marker, which nobody reads.
+        return all((commits[each].offset if each in commits else 0) >= end - 1 for each, end in ends.items())
+
     def _numbers(self, count: int) -> Ints:
         self._sent += count
         return np.arange(self._sent - count, self._sent)
@@ -107,7 +116,7 @@ class Load:
             self._producer.produce(topic, value, key)
 
     def _ends(self, role: Role) -> dict[int, int]:
-        ends = self._link.ask_offsets(role, self._partitions, end=True)(30)
+        ends = self._link.ask_offsets(role, [0] if role == "lessons" else self._partitions, end=True)(30)
         if ends is None:
             raise ClusterError(f"Kafka did not say where {self._kafka.topic(role)} ends")
         return ends

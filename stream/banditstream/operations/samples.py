@@ -11,21 +11,23 @@ import msgspec
 import numpy as np
 
 from banditstream.arrays import Floats
-from banditstream.engine.decider import Visits
-from banditstream.engine.decisions import Decision
-from banditstream.engine.placement import Placement
+from banditstream.engine.deciding.visits import Visits
 from banditstream.engine.pool import Pool
-from banditstream.errors import ClusterError, InputError
+from banditstream.engine.routing.arrivals import Arrivals
+from banditstream.engine.routing.clocks import SKEW_MS
+from banditstream.engine.routing.layout import Layout
+from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Ignored
 from banditstream.features.schema import propose, to_toml
-from banditstream.formats.events import Arm, Click, Decoded, Impression, decode
+from banditstream.formats.decisions import part_of_decision
+from banditstream.formats.events import Arm, Click, Impression, decode
 from banditstream.formats.records import Records, Rejected
 from banditstream.operations.findings import Finding
 from banditstream.settings import Settings
 
 _TOLERATED = 0.01  # a smaller share of bad events is only a warning
 _CAUSES_SHOWN = 5
-_SKEW_MS = 2000
+_Timing = part_of_decision("ts", "decided", "stale", "seq")
 
 
 class Samples:
@@ -46,25 +48,25 @@ class Samples:
         latest = {arms.key(row): row for row in range(len(arms.values))}
         self._arms = arms.take(np.array(sorted(latest.values()), np.int64))
         self._pool = Pool(arm)
-        self._pool.read(self._arms)
+        _, self._bad_arms = self._pool.read(self._arms)
         self._pool.expire(now_ms)
         self._described: list[tuple[int, Arm]] = []
         for row, value in enumerate(self._arms.values):
             with suppress(InputError):  # the pool has kept the cause
                 self._described.append((row, decode(Arm, value)))
-        self._impressions = Decoded(Impression, impressions, now_ms)
-        self._clicks = Decoded(Click, clicks, now_ms)
+        self._impressions = Arrivals(Impression, impressions, now_ms)
+        self._clicks = Arrivals(Click, clicks, now_ms)
         # Taken before the encoder refuses any: their placement and times still tell something.
         self._visits, self._visit_rows = self._impressions.events, self._impressions.rows
         self._visit_ts = self._impressions.ts
         self._encoded = Visits(self._impressions, self._context)
 
-    def findings(self, partitions: int) -> Iterator[Finding]:
+    def findings(self, shards: int) -> Iterator[Finding]:
         yield from self._check_arms()
         yield from _usable("impressions", self._impressions.records, self._impressions.rejected)
         yield from self._check_visits()
         yield from _usable("clicks", self._clicks.records, self._clicks.rejected)
-        yield from self._check_partitioning(partitions)
+        yield from self._check_partitioning(shards)
         yield from self._check_clocks()
 
     def proposal(self) -> str | None:
@@ -87,7 +89,7 @@ class Samples:
     def _check_arms(self) -> Iterator[Finding]:
         topic = self._arms.topic
         if self._arms.values:
-            yield from _usable("arms", self._arms, self._pool.rejected)
+            yield from _usable("arms", self._arms, self._bad_arms)
         if misfiled := sum(self._arms.key(row) != str(arm.id).encode() for row, arm in self._described):
             yield Finding(
                 "arms",
@@ -95,7 +97,7 @@ class Samples:
                 f"{misfiled:,} records of {topic} have another key than their id, so compaction may delete "
                 "live arms: key each by its id",
             )
-        if not self._pool.lineup.ids:
+        if not self._pool.size:
             yield Finding(
                 "arms",
                 "fault" if self._visits else "warning",
@@ -104,7 +106,7 @@ class Samples:
 
     def _check_visits(self) -> Iterator[Finding]:
         visits = self._encoded
-        visits.find_candidates(self._pool.lineup)
+        visits.find_candidates(self._pool)
         if stranded := sum(not known for known in visits.candidates.values()):
             yield Finding(
                 "impressions",
@@ -127,22 +129,25 @@ class Samples:
                 "everyone: add a feature that is always 1, or use [features.context]",
             )
 
-    def _check_partitioning(self, partitions: int) -> Iterator[Finding]:
-        placement, ids = Placement(partitions), [str(visit.id) for visit in self._visits]
-        where = self._impressions.records.partitions[self._visit_rows]
-        try:
-            placement.add("impressions", zip(ids, where.tolist(), strict=True))
-            placement.add("clicks", zip(self._clicks.ids(), self._clicks.partitions.tolist(), strict=True))
-        except ClusterError as error:
-            yield Finding("partitioning", "fault", str(error))
+    def _check_partitioning(self, shards: int) -> Iterator[Finding]:
+        ids, where = self._impressions.id_column, self._impressions.partitions % shards
+        if not len(where):
             return
-        if ids and self._clicks.events:
-            yield Finding("partitioning", "ok", "clicks go to the partitions of their impressions")
+        layout = Layout(shards).vote(ids, where) or Layout(shards)
+        if (moved := float(np.mean(layout.homes(ids) != where))) > _TOLERATED:
+            yield Finding(
+                "partitioning",
+                "ok",
+                f"{moved:.0%} of impressions are not in the partition of their id, so workers pass them "
+                "on to each other. Nothing is lost; keying them by id would spare that second transaction",
+            )
+        else:
+            yield Finding("partitioning", "ok", "impressions are decided where they are read")
 
     def _check_clocks(self) -> Iterator[Finding]:
         join, found = self._settings.join, []
         for batch in (self._impressions, self._clicks):
-            if (ahead_ms := int(batch.ts.max(initial=0)) - self._now_ms) > _SKEW_MS:
+            if (ahead_ms := int(batch.ts.max(initial=0)) - self._now_ms) > SKEW_MS:
                 found.append(
                     f"{batch.records.topic} has events dated up to {ahead_ms / 1000:,.0f} s ahead of this "
                     "machine: synchronise the clocks, and check the time zone of `ts`"
@@ -153,20 +158,20 @@ class Samples:
             for stamp, ts, visit in zip(stamps, self._visit_ts.tolist(), self._visits, strict=True)
             if stamp and not visit.shown
         ]
-        if ages and (age_s := float(np.median(ages)) / 1000) > join.max_decision_delay_s:
+        if ages and (age_s := float(np.median(ages)) / 1000) > join.max_decision_delay_s + SKEW_MS / 1000:
             yield Finding(
                 "clocks",
                 "fault",
                 f"impressions are typically {age_s:,.0f} s old when they are written, which is over "
-                "join.max_decision_delay_s, so they are stale and teach nothing: check the clock and time "
-                "zone behind `ts`, or set that to inf to feed old events",
+                "join.max_decision_delay_s and a minute, so they are stale and teach nothing: check the "
+                "clock and time zone behind `ts`, or set that to inf to feed old events",
             )
             return
         shown_at = dict(zip((str(visit.id) for visit in self._visits), self._visit_ts.tolist(), strict=True))
         pairs = zip(self._clicks.ids(), self._clicks.ts.tolist(), strict=True)
         delays = np.array([ts - shown_at[name] for name, ts in pairs if name in shown_at])
         for count, what in (
-            (np.sum(delays < -_SKEW_MS), "before their impressions: synchronise their producers' clocks"),
+            (np.sum(delays < -SKEW_MS), "before their impressions: synchronise their producers' clocks"),
             (np.sum(delays > 1000 * join.window_s), "after their windows: raise join.window_s"),
         ):
             if count > 0.05 * len(delays):
@@ -178,9 +183,10 @@ class Samples:
 
 def check_decisions(records: Records) -> Iterator[Finding]:
     """How long decisions took, by the producers' clock at one end and the workers' at the other."""
-    try:
-        decisions = [msgspec.json.decode(value or b"", type=Decision) for value in records.values]
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    decisions = []
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        decisions = [msgspec.json.decode(value or b"", type=_Timing) for value in records.values]
+    if sum(each.seq >= 0 and isinstance(each.ts, int) for each in decisions) < len(records.values):
         message = f"{records.topic} has records that no worker wrote: give the decisions a topic of their own"
         yield Finding("decisions", "fault", message)
         return

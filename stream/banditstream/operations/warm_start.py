@@ -1,7 +1,7 @@
 """Give a new deployment the statistics of an exported model, or of a log."""
 
 import time
-from contextlib import closing
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,23 +9,23 @@ import structlog
 from msgspec.structs import replace
 
 from banditstream.arrays import Floats, Ints
-from banditstream.engine import stored
-from banditstream.engine.pipeline import Engine
-from banditstream.engine.stored import CellRecord, Shape
+from banditstream.engine.learning.cells import Cells
+from banditstream.engine.learning.journal import Journal
 from banditstream.errors import ClusterError, InputError
 from banditstream.features.encoders import check_features, encoders
+from banditstream.formats import lessons
 from banditstream.formats.events import event_time
-from banditstream.formats.records import Outgoing
-from banditstream.kafka.transactions import Transactions
-from banditstream.model import ModelSpec, Totals, statistics
+from banditstream.formats.packing import pack_floats
+from banditstream.formats.records import STOCK_BYTES, Outgoing
+from banditstream.kafka.ports import Assignment
+from banditstream.model import Totals, statistics
 from banditstream.model.archive import Archive
 from banditstream.model.storage import read_model
 from banditstream.offline.logs import Batch, Log
-from banditstream.operations.live import connected, follow
+from banditstream.operations.live import connected, follow, patient
 from banditstream.settings import Settings
 
 _KEEP_MS = 86_400_000  # an imported arm has this long to be published before it is folded away
-_NO_PARTITION = -1
 _TIMES_NEEDED = (
     "With model.half_life_s, each row fades by its age; to count a table as new, --ignore its time column"
 )
@@ -35,10 +35,8 @@ class WarmStart:
     """Gathers statistics that fit these settings, faded to the present, and writes them."""
 
     def __init__(self, settings: Settings) -> None:
-        engine = Engine(settings, 1)
-        self._settings = settings
-        self._shape: Shape = engine.shape
-        self._spec: ModelSpec = engine.ledger.spec
+        self._settings, self._journal = settings, Journal(settings)
+        self._shape, self._spec = self._journal.shape, self._journal.knowledge.cells.spec
         self._now_ms = time.time_ns() // 1_000_000
 
     def from_model(self, path: Path) -> Totals:
@@ -83,38 +81,42 @@ class WarmStart:
         used = np.flatnonzero(totals.rows[:, statistics.COUNT] > 0)
         if not len(used) and not totals.archive.any():
             raise InputError("there is nothing to import: no outcomes, or only ones that have faded away")
-        records = self._records(totals, used)
         # Imports share one transactional id, so a later one fences an earlier one before it looks.
         kafka = replace(self._settings.kafka, instance_id="model-import")
-        with connected(kafka) as link, closing(Transactions(kafka)) as transactions:
-            transactions.connect()
-            engine = follow(self._settings, link).engine
-            if engine.ledger.size or len(engine.ledger.archive) or engine.sharing.learned:
+        kafka = replace(kafka, client={"transaction.timeout.ms": "300000", **kafka.client})
+        with connected(kafka) as link:
+            link.settle()
+            waiter = patient(link)
+            knowledge = follow(self._settings, waiter).knowledge
+            if not knowledge.cells.empty or knowledge.cells.standing.learned:
                 raise ClusterError(
                     f"{kafka.topic('model')} already holds a model, and an import could count its outcomes "
                     "twice. Nothing was written. Import into a new deployment (see docs/operations.md)"
                 )
-            transactions.commit([records], [], None)
+            position = waiter.offsets("model", [0], end=True)[0]
+            link.commit(self._records(totals, used, position), [], Assignment(0, ()))
         arms = {totals.arms[arm] for arm in totals.row_arm[used].tolist()}
         return {
             "arms": len(arms),
-            "in_pool": len(arms.intersection(engine.pool.lineup.ids)),
+            "in_pool": len(arms.intersection(knowledge.pool.ids)),
             "outcomes": float(totals.rows[:, statistics.COUNT].sum()),
         }
 
-    def _records(self, totals: Totals, rows: Ints) -> Outgoing:
-        """Sealed cells of no partition, whose seal is the time until which they are not folded."""
-        # The time in a header moves the workers' event time on, which only fading needs.
-        header = stored.header(self._shape, 0, self._now_ms if self._spec.half_life_s else 0)
-        entries = dict(stored.archive_entries(header, totals.archive))
-        for row in rows.tolist():
-            arm = totals.row_arm[row]
-            key = stored.cell_key(
-                _NO_PARTITION, int(totals.row_slot[row]), self._now_ms + _KEEP_MS, totals.arms[arm]
-            )
-            record = CellRecord(0, totals.features[arm], totals.rows[row])
-            entries[key] = header + stored.cell_body(record)
-        return Outgoing("model", list(entries), list(entries.values()), [0] * len(entries))
+    def _records(self, totals: Totals, rows: Ints, position: int) -> Iterator[Outgoing]:
+        cells, arms = Cells(self._spec), np.unique(totals.row_arm[rows])
+        places = zip(totals.row_arm[rows].tolist(), totals.row_slot[rows].tolist(), strict=True)
+        # This time moves the workers' event time on, which only fading needs.
+        as_of_ms = self._now_ms if self._spec.half_life_s else 0
+        cells.add(
+            [(totals.arms[arm], slot) for arm, slot in places], totals.rows[rows], totals.archive, as_of_ms
+        )
+        blob, entries = self._journal.write_blob("import", self._now_ms, cells.whole(), position)
+        yield from (Outgoing("model", [key], [value], [0]) for key, value in entries)
+        step = STOCK_BYTES // (8 * self._spec.arm_dim + 1100)
+        for some in np.split(arms, range(step, len(arms), step)):
+            names, features = [totals.arms[arm] for arm in some], pack_floats(totals.features[some])
+            yield lessons.outgoing([lessons.Awaited(names, features, self._now_ms + _KEEP_MS)])
+        yield lessons.outgoing([lessons.Seed(blob)])
 
     def _check_dimensions(self, source: str, context_dim: int, arm_dim: int) -> None:
         if (context_dim, arm_dim) != self._shape[:2]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
-from banditstream.engine.decider import ServedPolicy
 from banditstream.errors import InputError
 from banditstream.files import drafting
+from banditstream.inference import NetworkPolicy
 from banditstream.recording.driver import Driver
 from banditstream.recording.folder import Recording, create_lines, file_of, write_lines
 from banditstream.settings.sections import Role, Settings
@@ -32,7 +32,7 @@ def replay(
     recording: Recording,
     settings: Settings,
     out: Path,
-    policy: ServedPolicy | None = None,
+    policy: NetworkPolicy | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Returns the report. Earlier results in `out` are replaced, and only once all has gone well."""
@@ -58,7 +58,7 @@ def replay(
         report = tally.report() | {"counts": dict(sorted(counts.items())), "agreement": agreement}
         options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
         (draft / REPORT).write_bytes(orjson.dumps(report, option=options))
-        driver.engine.model().save(draft / MODEL)
+        driver.standalone.model().save(draft / MODEL)
     return report
 
 

@@ -1,67 +1,58 @@
 """Makes replayed windows follow the decisions in a recording: what readers really saw."""
 
-from typing import Annotated, Any, Literal
+from itertools import chain
+from operator import attrgetter
+from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import Meta
-from numba import njit
 
-from banditstream.arrays import Bytes, Ints, Mask
+from banditstream.arrays import Ints, Mask, starts_of
+from banditstream.engine.codec import Codec
 from banditstream.engine.decisions import (
     BUCKET,
     FLAGS,
-    FORMAT,
     POOL,
     POOL_SIZE,
+    SPLIT,
     STALE,
     TS,
     UNRECORDED,
     Decisions,
-    Notes,
     concat,
-    starts_of,
 )
-from banditstream.engine.pool import Arms
 from banditstream.errors import BanditStreamError, InputError
 from banditstream.formats import text
-from banditstream.formats.decisions import BUCKETS, SHADOW
-from banditstream.formats.events import Id, Shown, Time, parse_time
+from banditstream.formats.decisions import BUCKETS, SHADOW, VERSION, part_of_decision
+from banditstream.formats.events import Shown, parse_time
 from banditstream.formats.records import Rejected
 from banditstream.formats.weave import weave
-from banditstream.recording.lines import KEY, LINE, NO_LINES, UNDATED, UNREADABLE, UNUSABLE, Lines, keys_of
+from banditstream.recording.lines import (
+    KEY,
+    NO_LINES,
+    UNDATED,
+    UNREADABLE,
+    UNUSABLE,
+    Lines,
+    decode_head,
+    keys_of,
+)
 from banditstream.recording.lines import concat as concat_lines
 from banditstream.recording.timeline import NEVER, Cursor, Timeline
 
-_QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _LAST_CAPITAL = b'"\\,{}[]Z'
-_A, _B, _P, _S, _T, _V = b"abpstv"
-_ONE = np.uint64(1)
-_Count = Annotated[int, Meta(ge=-1, le=2**62)]
 _BUCKET_NUMBERS: dict[str | None, int] = {None: -1} | {name: number for number, name in enumerate(BUCKETS)}
-
-
-class _Recorded(Shown, gc=False, kw_only=True):
-    """A field that `_as_recorded` uses must be one that `_digests` reads. -1 is for a number not stated."""
-
-    id: Id
-    ts: Time | None = None
-    bucket: Literal["holdout", "learn", "deploy", "shadow"] | None = None
-    stale: bool = False
-    pool: _Count = -1
-    pool_size: _Count = -1
-    v: int = FORMAT
-
-
-_decode = msgspec.json.Decoder(_Recorded).decode
-_decode_notes = msgspec.json.Decoder(Notes).decode
+_FOLLOWED = "arms", "propensities", "bucket", "stale", "split", "pool", "pool_size", "v"
+_decode = msgspec.json.Decoder(part_of_decision(*_FOLLOWED)).decode
+_decode_notes = msgspec.json.Decoder(part_of_decision("would_choose")).decode
+_followed = attrgetter(*_FOLLOWED)
 
 
 class RecordedDecisions:
     """Call `follow` with each batch of decisions, in order of time, and `finish` at the end."""
 
-    def __init__(self, timeline: Timeline, arms: Arms) -> None:
+    def __init__(self, timeline: Timeline, codec: Codec) -> None:
         self.rejected: list[Rejected] = []
-        self._cursor, self._arms = Cursor(timeline), arms
+        self._cursor, self._codec, self._names = Cursor(timeline), codec, codec.names
         self._unrecorded = self._unreadable = 0
         self._agreement = np.zeros(2 * len(BUCKETS), np.int64)  # by bucket: differed, agreed
         self._followed = 0
@@ -117,36 +108,41 @@ class RecordedDecisions:
         self._order = codes.argsort(kind="stable")
         self._codes = codes[self._order]
 
-    def _decode(self, lines: Lines) -> tuple[list[_Recorded], Ints]:
+    def _decode(self, lines: Lines) -> tuple[list[Any], Ints]:
         """The distinct decisions, and which of them each line is, or -1. Most lines repeat a few."""
-        digests = np.where(lines.ts == UNUSABLE, lines.labels[:, LINE], _digests(*lines.text))
-        distinct, which = np.unique(digests, return_inverse=True)
-        examples = np.empty(len(distinct), np.int64)
-        examples[which] = np.arange(lines.size)
-        recorded: list[_Recorded] = []
-        numbers, causes = np.full(len(distinct), -1), {}
-        for kind, value in enumerate(lines.take(examples).values()):
-            try:
-                recorded.append(_checked(_decode(value)))
-                numbers[kind] = len(recorded) - 1
-            except UNREADABLE as error:
-                causes[kind] = str(error)
+        values, causes = lines.values(), {}
+        try:
+            records = list(map(_decode, values))
+        except UNREADABLE:
+            records = [_decoded_or_cause(value) for value in values]
+        for row in np.flatnonzero(lines.ts == UNUSABLE).tolist():
+            records[row] = _unusable_cause(values[row]) or records[row]
+        keys = [each if type(each) is str else _followed(each) for each in records]
+        recorded: list[Any] = []
+        kinds = {}
+        for key, record in dict(zip(keys, records, strict=True)).items():
+            if cause := record if isinstance(record, str) else _fault(record):
+                kinds[key], causes[key] = -1, cause
+            else:
+                kinds[key] = len(recorded)
+                recorded.append(record)
+        which = np.fromiter(map(kinds.__getitem__, keys), np.int64, len(keys))
         if causes:
-            source, rows = lines.records("decisions"), np.flatnonzero(numbers[which] < 0).tolist()
-            self.rejected += [Rejected.at(source, row, causes[which.item(row)]) for row in rows]
+            source, rows = lines.records("decisions"), np.flatnonzero(which < 0).tolist()
+            self.rejected += [Rejected.at(source, row, causes[keys[row]]) for row in rows]
             self._unreadable += len(rows)
-        return recorded, numbers[which]
+        return recorded, which
 
     def _compare_shadows(self, table: Decisions) -> None:
-        shown, starts = [self._arms.ids[arm] for arm in table.arms.tolist()], table.starts.tolist()
+        shown, starts = [self._names.ids[arm] for arm in table.arms.tolist()], table.starts.tolist()
         for row, fields in enumerate(table.notes.data.tobytes().splitlines()):
             own = _decode_notes(b"{%b}" % fields[1:]).would_choose
-            self._agreement[2 * SHADOW + (own == shown[starts[row] : starts[row + 1]])] += 1
+            self._agreement[2 * SHADOW + (list(own) == shown[starts[row] : starts[row + 1]])] += 1
 
-    def _as_recorded(self, table: Decisions, recorded: list[_Recorded], kinds: Ints) -> Decisions:
-        own = self._arms.text.take(table.arms).grouped(table.starts)
+    def _as_recorded(self, table: Decisions, recorded: list[Any], kinds: Ints) -> Decisions:
+        own = self._names.text.take(table.arms).grouped(table.starts)
         notes = text.from_rows(weave([table.notes, b',"would_choose":[', own, b"]"]))
-        arms = np.array([self._arms.number(str(arm)) for each in recorded for arm in each.arms])
+        arms = self._names.number(list(map(str, chain.from_iterable(each.arms for each in recorded))))
         odds = np.array([p for each in recorded for p in each.propensities or [np.nan] * len(each.arms)])
         counts = np.array([len(each.arms) for each in recorded])
         starts = starts_of(counts[kinds])
@@ -160,11 +156,19 @@ class RecordedDecisions:
         )
         numbers = table.numbers
         stated = np.array(
-            [(_BUCKET_NUMBERS[r.bucket], r.pool, r.pool_size, STALE * r.stale) for r in recorded]
+            [
+                (
+                    _BUCKET_NUMBERS[each.bucket],
+                    -1 if each.pool is None else each.pool,
+                    -1 if each.pool_size is None else each.pool_size,
+                    STALE * each.stale,
+                    self._codec.split_number(each.split) if each.bucket else -1,
+                )
+                for each in recorded
+            ]
         )
-        for column, values in zip(
-            (BUCKET, POOL, POOL_SIZE, FLAGS), stated.T.take(kinds, axis=1), strict=True
-        ):
+        columns = BUCKET, POOL, POOL_SIZE, FLAGS, SPLIT
+        for column, values in zip(columns, stated.T.take(kinds, axis=1), strict=True):
             np.copyto(numbers[:, column], values, where=values >= 0)
         self._agreement += np.bincount(
             2 * numbers[:, BUCKET] + _same_arms(table, followed), minlength=len(self._agreement)
@@ -177,18 +181,38 @@ def _codes(keys: Ints, times: Ints) -> Ints:
     return keys + times
 
 
-def _checked(record: _Recorded) -> _Recorded:
-    if record.v > FORMAT:
+def _decoded_or_cause(value: bytes) -> Any:
+    try:
+        return _decode(value)
+    except UNREADABLE as error:
+        return str(error)
+
+
+def _unusable_cause(value: bytes) -> str | None:
+    """Why a line has no usable id or time."""
+    try:
+        if (ts := decode_head(value).ts) is not None:
+            parse_time(ts)
+    except InputError as error:
+        return f"ts {error}"
+    except UNREADABLE as error:
+        return str(error)
+    return None
+
+
+def _fault(record: Any) -> str | None:
+    if record.v > VERSION:
         raise BanditStreamError(
             f"decisions.jsonl has a version {record.v} decision, and this banditstream reads up to "
-            f"version {FORMAT}: upgrade it"
+            f"version {VERSION}: upgrade it"
         )
+    if not (record.pool is None or (isinstance(record.pool, int) and 0 <= record.pool < 2**62)):
+        return "`pool` must be the number that a worker wrote"
     try:
-        if record.ts is not None:
-            parse_time(record.ts)
-    except InputError as error:
-        raise InputError(f"ts {error}") from None
-    return record
+        msgspec.convert({"arms": record.arms, "propensities": record.propensities}, Shown)
+    except msgspec.ValidationError as error:
+        return str(error)
+    return None
 
 
 def _same_arms(one: Decisions, other: Decisions) -> Mask:
@@ -205,33 +229,3 @@ def _rate(counts: Ints) -> dict[str, float | None]:
     differed, agreed = counts.tolist()
     compared = differed + agreed
     return {"compared": compared, "agreed": agreed, "rate": agreed / compared if compared else None}
-
-
-@njit(cache=True)
-def _digests(data: Bytes, starts: Ints) -> Ints:
-    """An FNV-1a hash of each line's members whose names start with a, b, p, st or v, and of how it ends."""
-    digests = np.empty(len(starts) - 1, np.int64)
-    for row in range(len(digests)):
-        state, depth, quoted, naming, wanted = 0x1505, 0, False, True, False
-        at, end = np.uint64(starts[row]), np.uint64(starts[row + 1] - 1)
-        while at < end:
-            byte = data[at]
-            at += _ONE
-            if wanted:
-                state = (state ^ byte) * 0x100000001B3
-            if quoted:
-                quoted = byte != _QUOTE
-                if byte == _BACKSLASH:
-                    state = (state ^ data[at]) * 0x100000001B3 if wanted else state
-                    at += _ONE
-            elif byte == _QUOTE:
-                quoted = True
-                if naming:
-                    first, naming = data[at], False
-                    wanted = first in (_A, _B, _P, _V) or (first == _S and data[at + _ONE] == _T)
-            elif byte == _COMMA:
-                naming = depth == 1
-            elif byte > _LAST_CAPITAL:  # numbers, which are most of a line, stop here
-                depth += (byte in (_OPEN, _OPEN_LIST)) - (byte in (_CLOSE, _CLOSE_LIST))
-        digests[row] = state + 2 * depth + quoted
-    return digests

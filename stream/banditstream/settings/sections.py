@@ -9,7 +9,18 @@ Positive = Annotated[float, Meta(gt=0, le=1e15)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e15)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
-Role = Literal["arms", "impressions", "clicks", "decisions", "outcomes", "model", "dead_letters", "sidecar"]
+Role = Literal[
+    "arms",
+    "impressions",
+    "clicks",
+    "decisions",
+    "outcomes",
+    "model",
+    "dead_letters",
+    "sidecar",
+    "relay",
+    "lessons",
+]
 
 
 class Topics(Struct, frozen=True):
@@ -21,6 +32,9 @@ class Topics(Struct, frozen=True):
     model: str = "model"
     dead_letters: str = "dead-letters"
     sidecar: str = "sidecar"
+    # Named after the model by default, so that a second model beside the first has its own.
+    relay: str = ""
+    lessons: str = ""
 
 
 class Kafka(Struct, frozen=True):
@@ -34,7 +48,7 @@ class Kafka(Struct, frozen=True):
 
     def topic(self, role: Role) -> str:
         """The full name of the topic that plays `role`."""
-        return f"{self.topic_prefix}{getattr(self.topics, role)}"
+        return self.topic_prefix + (getattr(self.topics, role) or f"{self.topics.model}-{role}")
 
     @property
     def group(self) -> str:
@@ -79,6 +93,12 @@ class Buckets(Struct, frozen=True):
     def shares(self) -> tuple[float, float, float]:
         """The shares of holdout, learn and deploy."""
         return self.holdout, max(0.0, 1 - self.holdout - self.deploy), self.deploy
+
+    @property
+    def split(self) -> tuple[float, float, float, float]:
+        """What decisions record: the shares of holdout, learn, deploy and control."""
+        holdout, learn, deploy = (round(share, 12) for share in self.shares)
+        return holdout, learn, deploy, 0.0
 
 
 class Join(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """What a worker tells Prometheus and its health probes."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 
@@ -9,6 +10,7 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from prometheus_client.registry import Collector
 
 from banditstream.engine.pipeline import Engine
+from banditstream.following.keeper import Keeper
 from banditstream.web import TEXT, Response, Routes
 
 _PREFIX = "banditstream_worker_"
@@ -18,10 +20,12 @@ _SILENT_S = 10.0
 COUNTERS = {
     "impressions": "Impressions read",
     "impressions_repeated": "Impressions dropped because their id already had an open window",
+    "impressions_relayed": "Impressions passed on to the worker that owns their id",
     "unknown_candidates": "Candidate ids that were not in the pool",
     "decisions": "Decisions committed",
     "decisions_stale": "Decisions made too late to have been displayed",
     "outcomes": "Outcomes committed",
+    "outcomes_overflow": "Outcomes left out of learning because join.max_memory_mb was reached",
     "clicks": "Clicks read",
     "clicks_joined": "Clicks that set a reward",
     "clicks_not_shown": "Click records which said that a decision was never displayed",
@@ -36,23 +40,24 @@ COUNTERS = {
 }
 _GAUGES = {
     "ready": "1 when the worker is serving and Kafka answers",
-    "partitions": "Partitions owned",
+    "partitions": "Shards owned",
+    "learner": "1 while this worker is the one that learns",
     "arms": "Arms in the pool",
     "open_windows": "Decisions that await their outcomes",
     "open_window_bytes": "Memory held by open windows",
-    "backpressure": "1 while impressions wait because join.max_memory_mb is reached",
+    "backpressure": "1 while a backlog of impressions waits because join.max_memory_mb is reached",
     "held_clicks": "Clicks that await their impressions",
     "model_outcomes": "Outcomes that the whole group has learned from",
     "model_age_seconds": "Time since this worker's model last took in an outcome",
-    "clicks_behind_seconds": "Time since every owned clicks partition was last read to its end",
+    "clicks_behind_seconds": "Time since every clicks partition was last read to its end",
 }
 
 
 class Status(Collector):
     """Written by the worker's loop and read by the HTTP threads. Counters count only what committed."""
 
-    def __init__(self, monotonic: Callable[[], float]) -> None:
-        self.serving = False
+    def __init__(self, monotonic: Callable[[], float], keeper: Keeper) -> None:
+        self.serving, self._keeper, self._lock = False, keeper, threading.Lock()
         self.counts = dict.fromkeys(COUNTERS, 0)
         self.lag = {"impressions": 0, "clicks": 0}
         self._gauges = dict.fromkeys(_GAUGES, 0.0)
@@ -72,27 +77,37 @@ class Status(Collector):
 
     def failed(self) -> None:
         self.serving = False
-        self.counts["restores_after_failure"] += 1
+        self.count({"restores_after_failure": 1})
 
     def committed(self, counts: Mapping[str, int], seconds: float) -> None:
         self._commits.observe(seconds)
         self.heard_from_kafka()
-        for name, count in counts.items():
-            self.counts[name] += count
+        self.count(counts)
 
-    def observe(self, engine: Engine) -> None:
-        if engine.sharing.learned != self._gauges["model_outcomes"]:
+    def count(self, counts: Mapping[str, int]) -> None:
+        with self._lock:
+            for name, count in counts.items():
+                self.counts[name] += count
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """Of both threads."""
+        return {name: count + self._keeper.counts[name] for name, count in self.counts.items()}
+
+    def observe(self, engine: Engine, clicks_ms: int, now_ms: int) -> None:
+        if self._keeper.learned != self._gauges["model_outcomes"]:
             self._learned = self._monotonic()
-        caught_up = [join.clicks.caught_up_ms / 1000 for join in engine.joins.values()]
-        self._clicks_s = max(self._began_s, min(caught_up, default=time.time()))
+        joiner = engine.joiner
+        self._clicks_s = max(self._began_s, clicks_ms / 1000) if joiner.joins else time.time()
         self._gauges.update(
-            partitions=len(engine.joins),
-            arms=len(engine.pool.lineup.ids),
-            open_windows=engine.open_windows,
-            open_window_bytes=engine.window_bytes,
-            backpressure=engine.full,
-            held_clicks=engine.held_clicks,
-            model_outcomes=engine.sharing.learned,
+            partitions=len(joiner.joins),
+            learner=self._keeper.tenure is not None,
+            arms=engine.decider.pool.size,
+            open_windows=joiner.open_windows,
+            open_window_bytes=joiner.nbytes,
+            backpressure=joiner.needs_ms(now_ms) > 0,
+            held_clicks=joiner.held_clicks,
+            model_outcomes=self._keeper.learned,
         )
 
     @property
@@ -100,8 +115,8 @@ class Status(Collector):
         return self.serving and self._monotonic() - self._heard < _SILENT_S
 
     def collect(self) -> Iterator[Metric]:
-        for name, meaning in COUNTERS.items():
-            yield CounterMetricFamily(_PREFIX + name, meaning, self.counts[name])
+        for name, count in self.totals.items():
+            yield CounterMetricFamily(_PREFIX + name, COUNTERS[name], count)
         gauges = self._gauges | {
             "ready": self.ready,
             "model_age_seconds": self._monotonic() - self._learned,

@@ -1,4 +1,4 @@
-"""Rebuilds the state of newly assigned partitions from Kafka, and checks that nothing is missing."""
+"""Rebuilds the state of newly assigned shards from Kafka, and checks that nothing is missing."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,217 +6,236 @@ from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
-import structlog
+from msgspec.structs import replace
 
-from banditstream.engine import stored
-from banditstream.engine.decisions import DECIDED, FLAGS, LOST, Decision, Decisions
-from banditstream.engine.pipeline import Offsets
-from banditstream.engine.stored import Bookmark
-from banditstream.errors import ClusterError
-from banditstream.formats.records import Records
-from banditstream.kafka.ports import Commit, Interrupted
-from banditstream.worker.following import Follower
+from banditstream.arrays import Ints, groups
+from banditstream.engine.decisions import SEQ, Decisions
+from banditstream.engine.pipeline import Engine
+from banditstream.following.replica import Lost
+from banditstream.formats import decisions, relay, version1
+from banditstream.formats.records import Records, check_version, decode_own
+from banditstream.formats.relay import Bookmark, Checkpoint, ClickParcel, InputMark, read_mark
+from banditstream.kafka.ports import Interrupted
+from banditstream.kafka.waiting import Waiter, gone
+from banditstream.settings.sections import Role
+from banditstream.worker.agreement import old_checkpoints
+from banditstream.worker.holdings import INPUTS, Claim
 
-_decode = msgspec.json.Decoder(Decision).decode
-
-
-@dataclass
-class Claim:
-    """An owned partition's place in its topics."""
-
-    impressions_next: int
-    clicks_next: int
-    marks: deque[tuple[int, int]]  # (seq, offset): decisions from that number on stand at or after the offset
-    committed: Commit | None = None
-
-    def offsets(self, head: int) -> Offsets:
-        while len(self.marks) > 1 and self.marks[1][0] <= head:
-            self.marks.popleft()
-        return Offsets(self.impressions_next, self.clicks_next, self.marks[0][1])
+_decode = msgspec.json.Decoder(decisions.Decision).decode
+_NEVER = 2**62
 
 
 @dataclass
 class _Plan:
-    """One partition's state, gathered before the engine is touched."""
+    """One shard's state, gathered before the engine is touched."""
 
-    claim: Claim
-    bookmark: Bookmark
+    bookmark: Bookmark | None
+    checkpoint: Checkpoint | None = None
+    new: bool = False  # it has never run
+    old: bool = False  # version 1 ran it last
+    damaged: bool = False
     tail_known: bool = True
-    abandoned: bool = False
-    live_clicks: set[int] = field(default_factory=set)
+    clicks: dict[int, ClickParcel] = field(default_factory=dict)
     tables: list[Decisions] = field(default_factory=list)
-    found: int = 0
 
 
 class Restore:
     """Reading may be given up at any wait; the engine changes only in the last step."""
 
-    def __init__(self, follower: Follower, committed: dict[int, Commit], accepted_ms: int | None) -> None:
+    def __init__(
+        self, engine: Engine, waiter: Waiter, counts: dict[Role, int], shards: Sequence[int], lost: Lost
+    ) -> None:
+        """Waits for the group's offsets of these shards and their inputs to be final."""
+        self._engine, self._waiter, self._report, self._kafka = engine, waiter, lost, engine.settings.kafka
+        self._partitions: dict[Role, dict[int, range]] = {
+            role: {shard: range(shard, counts[role], engine.layout.shards) for shard in shards}
+            for role in INPUTS
+        }
+        self.committed = {"relay": waiter.final_offsets("relay", shards)}
+        self.committed |= {role: waiter.final_offsets(role, self._of(role, shards)) for role in INPUTS}
+        self._ranges: dict[Role, dict[int, range]] = {}
+
+    def is_untouched(self, shard: int, claim: Claim) -> bool:
+        """Whether it is among the shards given, nobody else has committed it, and no input has grown."""
+        ours = claim.committed is not None and self.committed["relay"].get(shard) == claim.committed
+        return ours and all(len(claim.starts[role]) == len(self._partitions[role][shard]) for role in INPUTS)
+
+    def run(self, shards: Sequence[int], now_ms: int, accepted_ms: int | None) -> dict[int, Claim]:
         """`accepted_ms` is when an operator accepted loss, if one did."""
-        self._follower, self._engine = follower, follower.engine
-        self._committed, self._accepted_ms = committed, accepted_ms
-        self._ranges: dict[str, dict[int, range]] = {}
+        self._ranges = {role: self._waiter.ranges(role, self._of(role, shards)) for role in INPUTS}
+        self._ranges |= {role: self._waiter.ranges(role, shards) for role in ("relay", "decisions")}
+        commits = self.committed["relay"]
+        plans = {s: _Plan(read_mark(commits[s].metadata, Bookmark) if s in commits else None) for s in shards}
+        self._read_relay(plans)
+        unknown = any(not (plan.bookmark or plan.checkpoint) for plan in plans.values())
+        old = old_checkpoints(self._waiter) if unknown else {}
+        claims = {shard: self._claim(shard, plan, old.get(shard)) for shard, plan in plans.items()}
+        self._read_decisions(plans, claims)
+        for shard, plan in plans.items():
+            self._adopt(shard, plan, claims[shard], now_ms, accepted_ms)
+        return claims
 
-    def run(self, partitions: Sequence[int], now_ms: int) -> dict[int, Claim]:
-        """Raises `ClusterError` if state or unread records are gone, unless loss is accepted."""
-        self._follower.sync()
-        for role in ("impressions", "clicks", "decisions"):
-            firsts, ends = (self._follower.offsets(role, partitions, end) for end in (False, True))
-            self._ranges[role] = {each: range(firsts[each], ends[each] + 1) for each in partitions}
-        cells = self._engine.sharing.cell_counts()
-        plans = {partition: self._plan(partition, cells[partition]) for partition in partitions}
-        self._read_decisions(plans)
-        clicks = self._read_clicks(plans)
-        for partition, plan in plans.items():
-            self._adopt(partition, plan)
-        for records in clicks:
-            self._engine.join_clicks(records, now_ms, again=True)
-        return {partition: plan.claim for partition, plan in plans.items()}
+    def _of(self, role: Role, shards: Sequence[int]) -> list[int]:
+        return [partition for shard in shards for partition in self._partitions[role][shard]]
 
-    def _lost(self, partition: int, what: str) -> None:
+    def _lost(self, shard: int, plan: _Plan, what: str) -> None:
         # To a worker that was evicted during its restore, the next owner's progress looks like damage.
-        committed = self._follower.link.committed("impressions", [partition], stable=True)
-        if committed is None or committed.get(partition) != self._committed.get(partition):
-            raise Interrupted(f"another worker has taken over partition {partition}")
-        if self._accepted_ms is None:
-            raise ClusterError(
-                f"partition {partition}: {what}. To go on with what is left, start the workers once with "
-                "--accept-loss (see docs/operations.md)"
-            )
-        self._engine.counts["losses_accepted"] += 1
-        structlog.get_logger().error("going on after a loss", partition=partition, cause=what)
+        committed = self._waiter.link.committed("relay", [shard], stable=True)
+        if committed is None or committed.get(shard) != self.committed["relay"].get(shard):
+            raise Interrupted(f"another worker has taken over shard {shard}")
+        self._report(f"shard {shard}: {what}")
+        plan.damaged = True
 
-    def _plan(self, partition: int, cells: int) -> _Plan:
-        kafka = self._engine.settings.kafka
-        commit = self._committed.get(partition)
-        bookmark = commit and stored.read_bookmark(commit.metadata)
-        checkpoint = self._engine.sharing.checkpoints.get(partition)
-        impressions, clicks, decisions = (ranges[partition] for ranges in self._ranges.values())
-        start = 0 if kafka.start_at == "earliest" else -1
-        claim = Claim(commit.offset if commit else impressions[start], clicks[start], deque(), commit)
-        plan = _Plan(claim, bookmark or Bookmark(decisions_from=decisions[-1]))
-
-        if checkpoint and not bookmark:
-            self._lost(
-                partition, f"group {kafka.group} has no worker's offset, but {kafka.topic('model')} has state"
-            )
-            plan.bookmark, plan.tail_known = checkpoint.bookmark, False
-            claim.impressions_next = commit.offset if commit else checkpoint.impressions_next
-        elif not bookmark and len(decisions) > 1:
-            self._lost(
-                partition, f"{kafka.topic('decisions')} has records, but group {kafka.group} has no state"
-            )
-        elif bookmark and not (
-            checkpoint and (checkpoint.bookmark.serial, checkpoint.cells) == (bookmark.serial, cells)
-        ):
-            self._lost(
-                partition, f"its state is missing from {kafka.topic('model')}, which was emptied or cut"
-            )
-            serial = max(bookmark.serial, checkpoint.bookmark.serial if checkpoint else 0)
-            plan.bookmark = msgspec.structs.replace(bookmark, serial=serial, model_from=0)
-            plan.abandoned = True
-        elif checkpoint and (missing := self._engine.sharing.missing(checkpoint.retired)):
-            self._lost(partition, f"{kafka.topic('model')} has lost {' and '.join(missing)}")
-        if checkpoint:
-            claim.clicks_next = checkpoint.clicks_next
-            plan.live_clicks = set(stored.unpack_offsets(checkpoint.live_clicks, claim.clicks_next).tolist())
-            if checkpoint.partitions != self._engine.partitions:
-                self._lost(
-                    partition,
-                    f"the partition count went from {checkpoint.partitions} to {self._engine.partitions}, "
-                    "so clicks of open windows now go elsewhere",
-                )
-                plan.abandoned = True
-
-        if claim.impressions_next not in impressions:
-            self._lost(partition, _gone(kafka.topic("impressions"), claim.impressions_next, impressions))
-            claim.impressions_next = impressions[0]
-        for needed in {min(plan.live_clicks, default=claim.clicks_next), claim.clicks_next}:
-            if needed not in clicks:
-                self._lost(partition, _gone(kafka.topic("clicks"), needed, clicks))
-                plan.abandoned = True
-        if claim.clicks_next not in clicks:
-            claim.clicks_next = clicks[0]
-        claim.marks.append((plan.bookmark.head, plan.bookmark.decisions_from))
-        return plan
-
-    def _read_decisions(self, plans: dict[int, _Plan]) -> None:
-        ranges = self._ranges["decisions"]
+    def _read_relay(self, plans: dict[int, _Plan]) -> None:
+        """Find each bookmark's checkpoint or, without a bookmark, the last. Keep the clicks on the way."""
+        ranges = self._ranges["relay"]
         starts = {
-            partition: min(max(plan.bookmark.decisions_from, ranges[partition][0]), ranges[partition][-1])
-            for partition, plan in plans.items()
-            if plan.bookmark.head < plan.bookmark.tail or not plan.tail_known
+            s: _within(plan.bookmark.relay_from if plan.bookmark else 0, ranges[s])
+            for s, plan in plans.items()
         }
-        if not starts:
-            return
-        reader = self._follower.link.reader("decisions")
-        reader.seek(starts)
-        ends = {partition: ranges[partition][-1] for partition in starts}
-        for records in self._follower.read_until(reader, ends):
-            for partition in np.unique(records.partitions).tolist():
-                plan = plans[partition]
-                self._take_decisions(plan, records.take(np.flatnonzero(records.partitions == partition)))
-                if plan.tail_known and plan.bookmark.head + plan.found == plan.bookmark.tail:
-                    ends.pop(partition, None)  # a dead worker's open transaction may follow: do not wait
-        reader.seek({})
-        for partition in starts:
-            plan = plans[partition]
-            missing = plan.bookmark.tail - plan.bookmark.head - plan.found
-            if missing > 0 or (missing < 0 and plan.tail_known):
-                topic = self._engine.settings.kafka.topic("decisions")
-                expected = plan.bookmark.tail - plan.bookmark.head
+        ends = {shard: ranges[shard][-1] for shard in plans}
+        for records in self._waiter.scan("relay", starts, ends):
+            places = zip(
+                records.partitions.tolist(), records.offsets.tolist(), relay.decode(records), strict=True
+            )
+            for shard, offset, message in places:
+                plan = plans[shard]
+                if isinstance(message, ClickParcel) and plan.bookmark:
+                    plan.clicks[offset] = message
+                elif isinstance(message, Checkpoint) and not plan.bookmark:
+                    plan.checkpoint = message
+                elif (
+                    isinstance(message, Checkpoint)
+                    and plan.bookmark
+                    and message.bookmark.serial == plan.bookmark.serial
+                ):
+                    plan.checkpoint = message
+                    ends.pop(shard, None)  # a dead worker's open transaction may follow: do not wait
+
+    def _claim(self, shard: int, plan: _Plan, old: version1.Checkpoint | None) -> Claim:
+        kafka, kept, written = self._kafka, self._ranges["relay"][shard], self._ranges["decisions"][shard]
+        bookmark = Bookmark(
+            relay.VERSION, *self._engine.layout, relay_from=kept[0], decisions_from=written[-1]
+        )
+        offsetless = f"group {kafka.group} has no worker's offset, but its topics have state"
+        if plan.bookmark:
+            bookmark = plan.bookmark
+            if not plan.checkpoint or bookmark.relay_from not in kept:
+                self._lost(shard, plan, gone(kafka.topic("relay"), bookmark.relay_from, kept))
+        elif plan.checkpoint:
+            self._lost(shard, plan, offsetless)
+            bookmark, plan.tail_known = plan.checkpoint.bookmark, False
+        elif old:
+            commit = self.committed["impressions"].get(shard)
+            if not (marked := commit and read_mark(commit.metadata, version1.Bookmark, version=1)):
+                self._lost(shard, plan, offsetless)
+            place, plan.old, plan.tail_known = marked or old.bookmark, True, bool(marked)
+            bookmark = replace(
+                bookmark, head=place.head, tail=place.tail, decisions_from=place.decisions_from
+            )
+        elif len(written) > 1:
+            self._lost(
+                shard, plan, f"{kafka.topic('decisions')} has records, but group {kafka.group} has no state"
+            )
+        else:
+            plan.new = True
+        noted = plan.checkpoint.inputs if plan.checkpoint else {}
+        if old and plan.old:
+            noted = {"impressions": {shard: old.impressions_next}, "clicks": {shard: old.clicks_next}}
+        starts = {role: self._starts(shard, plan, role, noted.get(role, {})) for role in INPUTS}
+        starts["relay"] = {
+            shard: _within(plan.checkpoint.relay_next if plan.checkpoint else bookmark.relay_from, kept)
+        }
+        commit = self.committed["relay"].get(shard)
+        claim = Claim(bookmark, deque([(bookmark.head, bookmark.decisions_from)]), starts)
+        claim.decided_to = commit.offset if commit and commit.offset in kept else 0
+        if old and plan.old:
+            claim.owed = self._old_clicks(shard, plan, relay.unpack_offsets(old.live_clicks, old.clicks_next))
+        return claim
+
+    def _starts(self, shard: int, plan: _Plan, role: Role, noted: dict[int, int]) -> dict[int, int]:
+        """Where to go on in a shard's partitions of an input. One that was added is read from its start."""
+        starts = {}
+        for partition in self._partitions[role][shard]:
+            kept, commit = self._ranges[role][partition], self.committed[role].get(partition)
+            if (
+                plan.bookmark
+                and partition in noted
+                and not (commit and read_mark(commit.metadata, InputMark))
+            ):
+                where = f"partition {partition} of {self._kafka.topic(role)}"
+                self._lost(shard, plan, f"group {self._kafka.group} has no worker's offset in {where}")
+            first = kept[-1 if plan.new and self._kafka.start_at == "latest" else 0]
+            start = commit.offset if commit else noted.get(partition, first)
+            if start not in kept:
+                self._lost(shard, plan, gone(self._kafka.topic(role), start, kept))
+            starts[partition] = start if start in kept else kept[0]
+        return starts
+
+    def _old_clicks(self, shard: int, plan: _Plan, offsets: Ints) -> list[Records]:
+        if not len(offsets):
+            return []
+        if offsets[0] not in (kept := self._ranges["clicks"][shard]):
+            self._lost(shard, plan, gone(self._kafka.topic("clicks"), int(offsets[0]), kept))
+            return []
+        batches = self._waiter.scan("clicks", {shard: int(offsets[0])}, {shard: int(offsets[-1]) + 1})
+        return [records.take(np.flatnonzero(np.isin(records.offsets, offsets))) for records in batches]
+
+    def _read_decisions(self, plans: dict[int, _Plan], claims: dict[int, Claim]) -> None:
+        ranges, runs = self._ranges["decisions"], {s: _open_runs(plans[s], claims[s].bookmark) for s in plans}
+        wanted = [shard for shard in plans if _count(runs[shard])]
+        starts = {shard: _within(claims[shard].bookmark.decisions_from, ranges[shard]) for shard in wanted}
+        ends = {shard: ranges[shard][-1] for shard in wanted}
+        for records in self._waiter.scan("decisions", starts, ends):
+            for shard, rows in groups(records.partitions):
+                found = decode_own(records.take(rows), _decode)
+                check_version(max(decision.v for decision in found), decisions.VERSION, records.topic)
+                seqs = np.array([decision.seq for decision in found])
+                if seqs[0] > claims[shard].marks[-1][0]:
+                    claims[shard].marks.append((int(seqs[0]), int(records.offsets[rows[0]])))
+                if still_open := [
+                    found[at] for at in np.flatnonzero(relay.in_runs(runs[shard], seqs)).tolist()
+                ]:
+                    plans[shard].tables.append(self._engine.decider.codec.table(still_open))
+                if seqs[-1] + 1 >= runs[shard][-1]:
+                    ends.pop(shard, None)
+        for shard in wanted:
+            plan, expected = plans[shard], _count(runs[shard])
+            if plan.tail_known and (count := sum(table.size for table in plan.tables)) != expected:
+                topic = self._kafka.topic("decisions")
                 self._lost(
-                    partition, f"{topic} has {plan.found:,} of the {expected:,} decisions with open windows"
+                    shard, plan, f"{topic} has {count:,} of the {expected:,} decisions with open windows"
                 )
-                plan.abandoned = True
 
-    def _take_decisions(self, plan: _Plan, records: Records) -> None:
-        try:
-            decisions = [_decode(value or b"") for value in records.values]
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise ClusterError(f"{records.topic} has a record that no worker wrote ({error})") from None
-        stored.check_format(max(decision.v for decision in decisions), records.topic)
-        if decisions[0].seq > plan.bookmark.head:
-            plan.claim.marks.append((decisions[0].seq, int(records.offsets[0])))
-        if decisions := [decision for decision in decisions if decision.seq >= plan.bookmark.head]:
-            plan.tables.append(self._engine.codec.table(decisions))
-            plan.found += len(decisions)
-
-    def _read_clicks(self, plans: dict[int, _Plan]) -> list[Records]:
-        wanted = {
-            each: plan.live_clicks for each, plan in plans.items() if plan.live_clicks and not plan.abandoned
-        }
-        reader = self._follower.link.reader("clicks")
-        reader.seek({partition: min(offsets) for partition, offsets in wanted.items()})
-        found = []
-        for records in self._follower.read_until(
-            reader, {each: max(live) + 1 for each, live in wanted.items()}
-        ):
-            places = zip(records.partitions.tolist(), records.offsets.tolist(), strict=True)
-            found.append(records.take(np.flatnonzero([offset in wanted[each] for each, offset in places])))
-        return found
-
-    def _adopt(self, partition: int, plan: _Plan) -> None:
-        bookmark = plan.bookmark
-        if self._accepted_ms is not None and plan.tail_known and plan.tables:
-            # Windows left open by a stopped group may have had their clicks sent to other partitions.
-            plan.abandoned |= bool(plan.tables[-1].numbers[-1, DECIDED] < self._accepted_ms)
-        if plan.abandoned:
-            # Numbering goes on from the last decision, whichever of the earlier ones survive.
-            tail = max(bookmark.tail, bookmark.head + plan.found)
-            bookmark = msgspec.structs.replace(bookmark, head=tail - plan.found)
-            plan.claim.marks = deque([(tail, self._ranges["decisions"][partition][-1])])
-        self._engine.adopt(partition, bookmark)
-        self._engine.joins[partition].abandoned = plan.abandoned
-        plan.tables.reverse()
+    def _adopt(self, shard: int, plan: _Plan, claim: Claim, now_ms: int, accepted_ms: int | None) -> None:
+        engine, checkpoint = self._engine, plan.checkpoint
+        engine.adopt(shard, max([claim.bookmark.tail, *(t.numbers.item(-1, SEQ) + 1 for t in plan.tables)]))
+        if accepted_ms is not None:  # a gap in any partition of the clicks may concern this shard
+            engine.abandon(shard, _NEVER if plan.damaged else accepted_ms, incomplete=plan.damaged)
+        if plan.damaged:
+            claim.marks = deque([(engine.joiner.tails.item(shard), self._ranges["decisions"][shard][-1])])
         while plan.tables:
-            table = plan.tables.pop()
-            table.numbers[:, FLAGS] |= LOST * plan.abandoned
-            self._engine.reopen(partition, table)
+            reported_to = checkpoint.bookmark.tail if checkpoint and not plan.damaged else 0
+            engine.joiner.reopen(shard, plan.tables.pop(0), reported_to)
+        if checkpoint:
+            engine.decider.advance(checkpoint.clock_ms)
+            engine.skew.ms = checkpoint.skew_ms
+            live = relay.unpack_offsets(checkpoint.live_clicks, checkpoint.relay_next).tolist()
+            live = [offset for offset in live if offset in plan.clicks]
+            engine.rejoin(shard, [plan.clicks[each] for each in live], np.array(live, np.int64), now_ms)
 
 
-def _gone(topic: str, offset: int, kept: range) -> str:
-    return (
-        f"{topic} was to be read from offset {offset}, but it now holds offsets {kept[0]} to {kept[-1]}: "
-        "retention has removed records that were still needed, or the topic was created again"
-    )
+def _open_runs(plan: _Plan, bookmark: Bookmark) -> Ints:
+    """The windows that were open at the checkpoint, and all that have opened since."""
+    tail = bookmark.tail if plan.tail_known else _NEVER
+    if plan.checkpoint is None:
+        return np.array([bookmark.head, tail])
+    return np.append(relay.unpack_runs(plan.checkpoint.open_runs), [plan.checkpoint.bookmark.tail, tail])
+
+
+def _count(runs: Ints) -> int:
+    return int((runs[1::2] - runs[::2]).sum())
+
+
+def _within(offset: int, kept: range) -> int:
+    return offset if offset in kept else kept[0]

@@ -3,17 +3,22 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import structlog
 
 from banditstream import web
 from banditstream.features.encoders import model_spec
+from banditstream.following.thread import keeping
 from banditstream.inference.deployed import PolicyFile
 from banditstream.kafka.link import KafkaLink
+from banditstream.kafka.topics import ROLES, check_for_worker, create_topics
 from banditstream.settings import Settings
 from banditstream.worker.member import Member
 from banditstream.worker.warm_up import warm_up
+
+_OWN = {"relay", "lessons"}  # topics that only workers use, and that one makes if it may
+_SHARED = [role for role in ROLES if role not in _OWN]
 
 
 def run_worker(
@@ -27,16 +32,31 @@ def run_worker(
     model_spec(settings)  # wrong settings are named before any wait for Kafka
     policy = PolicyFile(settings) if settings.buckets.deploy_policy else lambda: None
     listen = settings.worker
-    with closing(KafkaLink(settings.kafka, stop.is_set)) as link:
-        member = Member(settings, link, time, accept_loss=accept_loss, stopping=stop.is_set, policy=policy)
-        with closing(
-            web.serve(member.status.routes(), listen.host, listen.port, listen.ports_to_try)
-        ) as server:
-            structlog.get_logger().info("worker starting", url=server.url, group=settings.kafka.group)
-            warm_up(settings)
-            while not stop.is_set():
-                member.step()
-                if on_ready and member.status.serving:
-                    on_ready()
-                    on_ready = None
-    structlog.get_logger().info("worker stopped", **member.status.counts)
+    with ExitStack() as stack:
+        link = stack.enter_context(closing(KafkaLink(settings.kafka, stop.is_set, needed=_SHARED)))
+        if stop.is_set():
+            return
+        if not link.partition_counts().keys() >= _OWN:
+            create_topics(settings)
+        record_bytes, second = check_for_worker(settings), KafkaLink(settings.kafka, stop.is_set, "learner")
+        member = Member(
+            settings,
+            (link, second),
+            time,
+            accept_loss=accept_loss,
+            record_bytes=record_bytes,
+            stopping=stop.is_set,
+            policy=policy,
+        )
+        server = web.serve(member.status.routes(), listen.host, listen.port, listen.ports_to_try)
+        stack.callback(server.close)
+        structlog.get_logger().info("worker starting", url=server.url, group=settings.kafka.group)
+        warm_up(settings)
+        check = stack.enter_context(keeping(member.keeper, second.close))
+        while not stop.is_set():
+            check()
+            member.step()
+            if on_ready and member.status.serving:
+                on_ready()
+                on_ready = None
+    structlog.get_logger().info("worker stopped", **member.status.totals)

@@ -2,31 +2,31 @@
 
 import time
 
+import numpy as np
 import orjson
 from msgspec.structs import replace
 
-from banditstream.engine.pipeline import Engine, Offsets
-from banditstream.engine.stored import Bookmark
+from banditstream.engine.routing.clocks import Horizon
+from banditstream.engine.routing.layout import Layout
+from banditstream.engine.standalone import Standalone
 from banditstream.features.encoders import encoders
 from banditstream.formats.records import unkeyed
+from banditstream.formats.text import json_column
 from banditstream.settings.sections import Features, Settings
 
 
 def warm_up(settings: Settings) -> None:
-    """Run a throwaway engine of the same shape through a few windows."""
-    context, arm = encoders(settings)
-    context.encode([None])
-    model = replace(settings.model, context_dim=context.dim, arm_dim=arm.dim)
-    engine = Engine(replace(settings, model=model, features=Features()), 1)
-    engine.adopt(0, Bookmark())
-    engine.pool.read(unkeyed("", [orjson.dumps({"id": n, "features": [n / 3] * arm.dim}) for n in range(3)]))
+    """Run a small throwaway engine through a few windows."""
+    for encoder in encoders(settings):
+        encoder.encode([None])
+    Layout(2).vote(json_column(["e"]), np.zeros(1, np.int64))
+    model = replace(settings.model, context_dim=2, arm_dim=2)
+    alone = Standalone(replace(settings, model=model, features=Features()))
+    alone.read_arms(unkeyed("", [orjson.dumps({"id": n, "features": [n / 3, 1.0]}) for n in range(3)]))
     now_ms = int(time.time() * 1000)
-    for size, extra in ((800, {}), (1, {}), (20, {"slots": 2, "candidates": [0, 1]})):
-        events = [{"id": n, "ts": now_ms, "context": [1.0] * context.dim, **extra} for n in range(size)]
-        values = list(map(orjson.dumps, events))
-        engine.solve()
-        engine.decide(unkeyed("", values), now_ms, lambda: None)
-        engine.join_clicks(unkeyed("", values[:1]), now_ms)
-        engine.joins[0].abandoned = True
-        list(engine.close(size))
-        engine.checkpoint({0: Offsets(0, 1, 0)}, now_ms)
+    ended = Horizon(2 * now_ms)
+    for size, extra in ((800, {}), (1, {}), (20, {"slots": 2, "candidates": [0, 1]}), (1, {})):
+        values = [orjson.dumps({"id": n, "ts": now_ms, "context": [1.0, 1.0], **extra}) for n in range(size)]
+        alone.engine.decide(alone.visits(unkeyed("", values), now_ms), now_ms)
+        alone.read_clicks(unkeyed("", values[:1]), now_ms)
+        list(alone.tick(ended, ended, size))

@@ -1,92 +1,166 @@
-"""Asks the brokers where the topics end, without waiting for them. No answer means no progress."""
+"""Proves how much of the input has reached a worker's shards. It never waits: no answer, no progress.
 
-from collections.abc import Mapping
+A click may be in any partition, so the proof has three steps: where each input partition ends; that its owner
+has committed up to there, and so has passed its records on; and that this worker has since read its relay
+partitions to their ends.
+"""
 
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
 import structlog
 
-from banditstream.engine.pipeline import Engine
-from banditstream.errors import ClusterError
-from banditstream.kafka.ports import Answer, Interrupted, Link
-from banditstream.settings.sections import Kafka, Role, Settings
+from banditstream.arrays import Ints
+from banditstream.engine.routing.clocks import SKEW_MS, Horizon
+from banditstream.formats.relay import Bookmark, InputMark, read_mark
+from banditstream.kafka.ports import Answer, Commit, Interrupted, Link
+from banditstream.settings.sections import Join, Role
+from banditstream.worker.holdings import INPUTS, Holdings
 from banditstream.worker.metrics import Status
-from banditstream.worker.restore import Claim
 
-INPUTS: tuple[Role, Role] = ("impressions", "clicks")
-_COUNT_EVERY_MS = 1000  # within the default grace, so no window closes on a click in a new partition
+_REMEMBERED = 64
 
 
-def checked_counts(kafka: Kafka, counts: dict[Role, int]) -> dict[Role, int]:
-    """Raises `ClusterError` unless the partitions of the topics pair up."""
-    roles: tuple[Role, ...] = (*INPUTS, "decisions", "outcomes")
-    if counts["clicks"] != counts["impressions"] or min(counts[role] for role in roles) < counts["clicks"]:
-        listed = ", ".join(f"{kafka.topic(role)} has {counts[role]}" for role in roles)
-        raise ClusterError(
-            f"the partition counts differ ({listed}), so clicks would miss their impressions: "
-            "give these topics the same number of partitions"
-        )
-    return counts
+class _Ends(NamedTuple):
+    asked_ms: int
+    clock_ms: int  # the topic's latest event time by then
+    offsets: Ints
+
+
+class _Input:
+    """All partitions of an input topic, as their owners have committed them."""
+
+    def __init__(self, positions: Ints, clocks: Ints, disorder_ms: int) -> None:
+        self.positions, self.clocks, self._disorder_ms = positions, clocks, disorder_ms
+        self.caught_up_ms, self._settled_ms = np.zeros((2, len(positions)), np.int64)
+        self.unreached: list[_Ends] = []
+
+    def update(self) -> None:
+        unreached = []
+        for ends in self.unreached:
+            reached = self.positions >= ends.offsets
+            self.caught_up_ms[reached], self._settled_ms[reached] = ends.asked_ms, ends.clock_ms
+            if not reached.all():
+                unreached.append(ends)
+        self.unreached = unreached[:: 1 + (len(unreached) > _REMEMBERED)]
+
+    @property
+    def event_ms(self) -> Ints:
+        return np.maximum(self._settled_ms, self.clocks - self._disorder_ms)
+
+    @property
+    def present_ms(self) -> Ints:
+        return np.maximum(self.event_ms, self.caught_up_ms - SKEW_MS)
+
+    @property
+    def horizon(self) -> Horizon:
+        return Horizon(*(int(times.min()) for times in (self.caught_up_ms, self.event_ms, self.present_ms)))
 
 
 class Watch:
-    """Good for one assignment."""
+    """Good for one assignment. `crowded` and `needs_ms` are those of the other workers' bookmarks."""
 
-    def __init__(self, settings: Settings, link: Link, status: Status) -> None:
-        self._link, self._status = link, status
-        self._ends: dict[Role, tuple[int, Answer[dict[int, int]]]] = {}
-        self._counts: Answer[list[int]] | None = None
+    def __init__(self, join: Join, link: Link, holdings: Holdings, status: Status) -> None:
+        self._link, self._holdings, self._status = link, holdings, status
+        self.inputs = {
+            role: _Input(holdings.committed[role], holdings.clocks[role], join.window_ms) for role in INPUTS
+        }
+        self.crowded, self.needs_ms = False, 0
+        self._others: dict[Role, list[int]] = {
+            role: np.setdiff1d(np.arange(count), holdings.partitions[role]).tolist()
+            for role, count in (
+                *((role, len(holdings.committed[role])) for role in INPUTS),
+                ("relay", holdings.engine.layout.shards),
+            )
+        }
+        self._asked: dict[str, tuple[Answer[Any], Callable[[Any], None]]] = {}
+        self._proofs: deque[tuple[dict[int, int], Horizon, Horizon]] = deque()
+        self._proven = Horizon(), Horizon()
         # A restore reads the decisions from the last mark before the oldest open window.
-        self._mark_every_ms = max(1000, round(10 * settings.join.window_s))
-        self._next_mark_ms = self._next_count_ms = 0
+        self._mark_every_ms, self._next_mark_ms = max(1000, round(10 * join.window_s)), 0
 
-    def look(self, engine: Engine, claims: Mapping[int, Claim], now_ms: int) -> None:
-        """Use the answers to earlier questions, and ask again. Raises `Interrupted` if a topic has grown."""
-        self._look_at_counts(engine.partitions, now_ms)
-        for role, (asked_ms, answer) in list(self._ends.items()):
-            try:
-                if (ends := answer(0)) is None:
-                    continue
-                self._use(engine, claims, role, ends, asked_ms)
-            except Interrupted as error:
-                structlog.get_logger().warning("a topic is unreachable", topic=role, cause=str(error))
-            del self._ends[role]
-        roles: list[Role] = list(INPUTS)
-        if now_ms >= self._next_mark_ms:
-            self._next_mark_ms = now_ms + self._mark_every_ms
-            roles.append("decisions")
-        for role in roles:
-            if role not in self._ends:
-                # A spare worker asks too, so that its readiness also depends on an answer.
-                self._ends[role] = now_ms, self._link.ask_offsets(role, list(claims) or [0], end=True)
+    def proven(self) -> tuple[Horizon, Horizon]:
+        """For impressions and for clicks, given all that has been read from the relay."""
+        self._collect("relay")
+        positions = self._holdings.readers["relay"].positions
+        while self._proofs and all(positions[shard] >= end for shard, end in self._proofs[0][0].items()):
+            self._proven = self._proofs.popleft()[1:]
+        return self._proven
 
-    def _look_at_counts(self, partitions: int, now_ms: int) -> None:
-        """The group rebalances only when the impressions topic grows, and minutes later."""
-        if self._counts is None:
-            if now_ms >= self._next_count_ms:
-                self._counts = self._link.ask_counts(INPUTS)
-                self._next_count_ms = now_ms + _COUNT_EVERY_MS
-            return
-        try:
-            counts = self._counts(0)
-        except Interrupted:
-            self._counts = None
-            return
-        if counts is not None:
-            self._counts = None
-            if set(counts) != {partitions}:
-                raise Interrupted("the number of partitions has changed")
-
-    def _use(
-        self, engine: Engine, claims: Mapping[int, Claim], role: Role, ends: dict[int, int], asked_ms: int
-    ) -> None:
-        if role == "decisions":
-            for partition, claim in claims.items():
-                if engine.tails[partition] > claim.marks[-1][0]:
-                    claim.marks.append((int(engine.tails[partition]), ends[partition]))
-            return
-        positions = self._link.reader(role).positions
-        self._status.lag[role] = sum(max(0, ends[each] - int(positions[each])) for each in claims)
+    def saw_ends(self, role: Role, asked_ms: int, clock_ms: int, ends: dict[int, int]) -> None:
+        offsets, owned = np.array([end for _, end in sorted(ends.items())]), self._holdings.partitions[role]
+        self.inputs[role].unreached.append(_Ends(asked_ms, clock_ms, offsets))
+        self._status.lag[role] = int(np.maximum(offsets - self.inputs[role].positions, 0)[owned].sum())
         if role == "impressions":
             self._status.heard_from_kafka()
-        for partition, join in engine.joins.items():
-            if positions[partition] >= ends[partition]:
-                (join.clicks if role == "clicks" else join.impressions).caught_up(asked_ms)
+
+    def look(self, now_ms: int) -> None:
+        """After a commit: use the answers, and ask again. Raises `Interrupted` if a topic has grown."""
+        for name in list(self._asked):
+            self._collect(name)
+        for role in INPUTS:
+            self.inputs[role].update()
+            if role not in self._asked:  # a spare worker asks too, so that its readiness depends on an answer
+                self._ask_ends(role, now_ms)
+        if not (shards := list(self._holdings.claims)):
+            return
+        if any(self._others.values()) and "others" not in self._asked:
+            self._asked["others"] = self._link.ask_committed(self._others), self._saw_others
+        if "relay" not in self._asked and len(self._proofs) < _REMEMBERED:
+            impressions, clicks = (self.inputs[role].horizon for role in INPUTS)
+            answer = self._link.ask_offsets("relay", shards, end=True)
+            self._asked["relay"] = answer, lambda ends: self._proofs.append((ends, impressions, clicks))
+        if now_ms >= self._next_mark_ms and "decisions" not in self._asked:
+            self._next_mark_ms = now_ms + self._mark_every_ms
+            self._asked["decisions"] = (
+                self._link.ask_offsets("decisions", shards, end=True),
+                self._saw_decisions,
+            )
+
+    def _collect(self, name: str) -> None:
+        if name not in self._asked:
+            return
+        answer, use = self._asked[name]
+        try:
+            if (value := answer(0)) is None:
+                return
+        except Interrupted as error:
+            structlog.get_logger().warning("Kafka gave no answer", about=name, cause=str(error))
+            del self._asked[name]
+            return
+        del self._asked[name]
+        use(value)
+
+    def _ask_ends(self, role: Role, now_ms: int) -> None:
+        """They count only if the topic has had no other partitions."""
+        count, clock_ms = len(self.inputs[role].clocks), int(self.inputs[role].clocks.max())
+        counted, ends = self._link.ask_counts([role]), self._link.ask_offsets(role, range(count), end=True)
+
+        def answer(wait_s: float) -> dict[int, int] | None:
+            return None if (found := counted(wait_s)) is None else ends(wait_s) if found == [count] else {}
+
+        def use(offsets: dict[int, int]) -> None:
+            if not offsets:
+                raise Interrupted(f"the number of partitions of the {role} topic has changed")
+            self.saw_ends(role, now_ms, clock_ms, offsets)
+
+        self._asked[role] = answer, use
+
+    def _saw_others(self, commits: list[Commit]) -> None:
+        bookmarks = [read_mark(commit.metadata, Bookmark) for commit in commits if commit.role == "relay"]
+        self.crowded = any(each and each.crowded for each in bookmarks)
+        self.needs_ms = max((each.needs_ms for each in bookmarks if each), default=0)
+        for role, partition, offset, metadata in commits:
+            if role in INPUTS and (mark := read_mark(metadata, InputMark)):
+                self.inputs[role].positions[partition], self.inputs[role].clocks[partition] = (
+                    offset,
+                    mark.clock_ms,
+                )
+
+    def _saw_decisions(self, ends: dict[int, int]) -> None:
+        tails = self._holdings.engine.joiner.tails
+        for shard, claim in self._holdings.claims.items():
+            if tails[shard] > claim.marks[-1][0]:
+                claim.marks.append((int(tails[shard]), ends[shard]))

@@ -1,4 +1,4 @@
-"""Finds an open window by its partition and impression id."""
+"""Finds an open window by its shard and impression id."""
 
 import numpy as np
 from numba import njit
@@ -25,24 +25,20 @@ class Index:
         # Fingerprints of the last few million closed ids. They only tell late clicks from orphans.
         self._closed = np.zeros(_CLOSED_SLOTS, np.uint16)
 
-    @property
-    def nbytes(self) -> int:
-        return self._table.nbytes
+    def claim(self, ids: Text, shards: Ints, tails: Ints) -> Ints:
+        """Give each new id its shard's next number, advancing `tails`; an id already open gets -1."""
+        return self._claim(_keys(ids, shards), shards, tails)
 
-    def claim(self, ids: Text, partitions: Ints, tails: Ints) -> Ints:
-        """Give each new id its partition's next number, advancing `tails`; an id already open gets -1."""
-        while (self._count + len(partitions)) * 10 > len(self._table) * 7:
-            self._table = _doubled(self._table)
-        seqs = _claim(self._table, *_keys(ids, partitions), partitions, tails)
-        self._count += int(np.count_nonzero(seqs >= 0))
-        return seqs
+    def insert(self, ids: Text, shard: int, seqs: Ints) -> None:
+        """Give new ids these very numbers."""
+        self._claim(_keys(ids, shard), np.arange(len(seqs)), seqs.copy())
 
-    def find(self, ids: Text, partition: int, head: int) -> Ints:
+    def find(self, ids: Text, shard: int, head: int) -> Ints:
         """The sequence number of each id's open window, or -1. `head` is the oldest open number."""
-        return _find(self._table, *_keys(ids, partition), head)
+        return _find(self._table, *_keys(ids, shard), head)
 
-    def release(self, ids: Text, partitions: Ints | int) -> None:
-        first, second = _keys(ids, partitions)
+    def release(self, ids: Text, shards: Ints | int) -> None:
+        first, second = _keys(ids, shards)
         self._count -= _release(self._table, first, second)
         self._closed[(first >> _SHIFT) % _CLOSED_SLOTS] = first.astype(np.uint16)
 
@@ -53,9 +49,16 @@ class Index:
         ).tolist()
         return seen
 
+    def _claim(self, keys: tuple[Hashes, Hashes], counter_of: Ints, counters: Ints) -> Ints:
+        while (self._count + len(counter_of)) * 10 > len(self._table) * 7:
+            self._table = _doubled(self._table)
+        seqs = _claim(self._table, *keys, counter_of, counters)
+        self._count += int(np.count_nonzero(seqs >= 0))
+        return seqs
 
-def _keys(ids: Text, partitions: Ints | int) -> tuple[Hashes, Hashes]:
-    shifted = np.asarray(partitions).astype(np.uint64) << _SHIFT
+
+def _keys(ids: Text, shards: Ints | int) -> tuple[Hashes, Hashes]:
+    shifted = np.asarray(shards).astype(np.uint64) << _SHIFT
     return hash_ids(ids, 0x1D5) | np.uint64(1), (hash_ids(ids, 0x2D5) ^ shifted) & _HIGH
 
 
@@ -74,14 +77,14 @@ def _slot(table: Hashes, first: np.uint64, second: np.uint64) -> int:
 
 
 @njit(cache=True)
-def _claim(table: Hashes, first: Hashes, second: Hashes, partitions: Ints, tails: Ints) -> Ints:
+def _claim(table: Hashes, first: Hashes, second: Hashes, shards: Ints, tails: Ints) -> Ints:
     seqs = np.empty(len(first), np.int64)
     for row in range(len(first)):
         at = _slot(table, first[row], second[row])
         seqs[row] = -1
         if table[at, 0] == 0:
-            seqs[row] = tails[partitions[row]]
-            tails[partitions[row]] += 1
+            seqs[row] = tails[shards[row]]
+            tails[shards[row]] += 1
             table[at, 0] = first[row]
             table[at, 1] = second[row] | (np.uint64(seqs[row]) & _LOW)
     return seqs

@@ -1,0 +1,1 @@
+"""Chooses arms with a model that is already solved. Nothing here waits."""

@@ -1,0 +1,117 @@
+"""Joins one shard's clicks to its open windows."""
+
+from collections import Counter
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from banditstream.arrays import Ints
+from banditstream.engine.decisions import FLAGS, NOT_SHOWN, TS, UNRECORDED, Decisions
+from banditstream.engine.joining.index import Index
+from banditstream.engine.joining.windows import Windows
+from banditstream.engine.names import Names
+from banditstream.formats.events import Click
+from banditstream.formats.relay import Parcel, in_runs
+from banditstream.formats.text import json_column
+
+
+class Waiting(NamedTuple):
+    """A click that has not met its window yet. `offset` is its parcel's, in the relay."""
+
+    id: str
+    ts: int
+    offset: int
+    click: Click
+    parcel: Parcel
+
+
+class Join:
+    def __init__(self, shard: int, window_ms: int, index: Index, names: Names) -> None:
+        self.shard = shard
+        self.windows = Windows()
+        self.held: list[Waiting] = []
+        self.changes = 0  # grows whenever a checkpoint would differ
+        self._window_ms, self._index, self._names = window_ms, index, names
+        self._unseen = False  # whether windows have opened since the held clicks were last tried
+        self._late: set[int] = set()  # held clicks already counted as late
+        self._used: Ints = np.zeros((2, 0), np.int64)  # offsets of clicks that changed a window, over its seq
+
+    def open(self, table: Decisions) -> None:
+        self.windows.append(table)
+        self._unseen = True
+        self.changes += 1
+
+    def match(self, clicks: list[Waiting], counts: Counter[str]) -> list[Waiting]:
+        """Credit these clicks, and those held before, to open windows, and hold the rest.
+
+        Returns the clicks on a slate that name no arm.
+        """
+        unseen, self._unseen = self._unseen, False
+        if not clicks and not (unseen and self.held):
+            return []
+        self.changes += 1
+        untried = self.held if not unseen else []
+        waiting = clicks if not unseen else self.held + clicks
+        seqs = self._index.find(
+            json_column([each.id for each in waiting]), self.shard, self.windows.head or 0
+        )
+        used, armless = [], []
+        for each, seq in zip(compress(waiting, seqs >= 0), seqs[seqs >= 0].tolist(), strict=True):
+            fate = self._credit(each, *self.windows.locate(seq))
+            counts[f"clicks_{fate}"] += 1
+            self._late.discard(each.offset)
+            if fate in ("joined", "not_shown"):
+                used.append((each.offset, seq))
+            elif fate == "without_arm":
+                armless.append(each)
+        if used:
+            self._used = np.concatenate([self._used, np.array(used, np.int64).T], axis=1)
+        if strays := list(compress(clicks, seqs[len(waiting) - len(clicks) :] < 0)):
+            late = list(compress(strays, self._index.was_open(json_column([each.id for each in strays]))))
+            self._late.update(each.offset for each in late)
+            counts["clicks_late"] += len(late)
+        self.held = untried + list(compress(waiting, (seqs < 0).tolist()))
+        return armless
+
+    def _credit(self, waiting: Waiting, table: Decisions, row: int) -> str:
+        click = waiting.click
+        if table.numbers.item(row, FLAGS) & UNRECORDED:  # a replay that does not know what was shown
+            return "unrecorded"
+        if waiting.ts > table.numbers.item(row, TS) + self._window_ms:
+            return "late"
+        if click.shown is False:
+            table.numbers[row, FLAGS] |= NOT_SHOWN
+            return "not_shown"
+        slot, end = table.starts.item(row), table.starts.item(row + 1)
+        if click.arm is not None:
+            shown = table.arms[slot:end].tolist()
+            arm = self._names.numbers.get(str(click.arm))
+            if arm not in shown:
+                return "wrong_arm"
+            slot += shown.index(arm)
+        elif end - slot > 1:
+            return "without_arm"
+        reward = 1.0 if click.reward is None else click.reward
+        if reward <= table.rewards.item(slot):  # false against NaN; keeping the largest ignores order
+            return "repeated"
+        table.rewards[slot] = reward
+        return "joined"
+
+    def drop_orphans(self, ts_ms: int, arrived_ms: int, counts: Counter[str]) -> None:
+        """Forget the held clicks that are dated before the first time, or came before the second."""
+        kept = [each for each in self.held if each.ts >= ts_ms and each.parcel.arrived_ms >= arrived_ms]
+        if len(kept) < len(self.held):
+            late = self._late.intersection(each.offset for each in kept)
+            counts["clicks_orphan"] += len(self.held) - len(kept) - (len(self._late) - len(late))
+            self.held, self._late = kept, late
+            self.changes += 1
+
+    def forget_closed(self) -> None:
+        """Call it after taking windows out."""
+        self._used = self._used[:, in_runs(self.windows.runs(), self._used[1])]
+        self.changes += 1
+
+    def live_clicks(self) -> Ints:
+        """Offsets to read again on a restore: held clicks, and those that changed an open window."""
+        return np.concatenate([self._used[0], np.array([each.offset for each in self.held], np.int64)])

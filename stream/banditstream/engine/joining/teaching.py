@@ -1,0 +1,52 @@
+"""Tells the learner what has opened and closed, as columns, so that it parses no JSON."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from banditstream.engine.decisions import DECIDED, FLAGS, TS, Decisions
+from banditstream.engine.names import Names
+from banditstream.formats.lessons import Closed, Opened, user_keys
+from banditstream.formats.packing import pack_floats, pack_ints
+from banditstream.formats.records import STOCK_BYTES
+
+_ID_BYTES = 1030  # the most that an arm takes among a lesson's cells
+
+
+def opened(table: Decisions, names: Names) -> list[Opened]:
+    return [Opened(*columns) for _, columns in _pieces(table, names)]
+
+
+def closed(table: Decisions, names: Names) -> list[Closed]:
+    return [
+        Closed(
+            *columns,
+            pack_floats(np.where(np.isnan(piece.rewards), 0.0, piece.rewards)),
+            pack_ints(piece.numbers[:, FLAGS] == 0, 1),
+            pack_ints(piece.numbers[:, TS]),
+            pack_ints(user_keys(piece.users)),
+        )
+        for piece, columns in _pieces(table, names)
+    ]
+
+
+def _pieces(
+    table: Decisions, names: Names
+) -> Iterator[tuple[Decisions, tuple[list[tuple[str, int]], bytes, bytes, bytes, bytes]]]:
+    """The windows that train the model, in pieces that each fit in a record."""
+    if not (trains := table.trains()).all():
+        table = table.take(np.flatnonzero(trains))
+    first, step = 0, STOCK_BYTES // 2 // (8 * table.contexts.shape[1] + 26 + 12)
+    while first < table.size:
+        piece = table.between(first, min(first + step, table.size))
+        sizes = np.diff(piece.starts)
+        slots = np.arange(len(piece.arms)) - np.repeat(piece.starts[:-1], sizes)
+        codes, places = np.unique(piece.arms << 8 | slots, return_inverse=True)
+        cells = [(names.ids[code >> 8], code & 0xFF) for code in codes.tolist()]
+        room = STOCK_BYTES // 2 - 1000 - 12 * (len(places) - piece.size)
+        if _ID_BYTES * len(cells) > room and sum(len(arm.encode()) + 6 for arm, _ in cells) > room:
+            step = max(1, piece.size // 2)
+            continue
+        decided = pack_ints(piece.numbers[:, DECIDED])
+        yield piece, (cells, pack_ints(places, 4), pack_ints(sizes, 1), pack_floats(piece.contexts), decided)
+        first += piece.size

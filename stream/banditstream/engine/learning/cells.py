@@ -1,0 +1,218 @@
+"""The model as additive statistics: one row for each arm and slot, and the archive of retired arms."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from banditstream.arrays import Floats, Ints, Mask, with_room
+from banditstream.engine.pool import Lineup
+from banditstream.formats.journal import Standing, Statistics
+from banditstream.formats.lessons import Closed, Opened
+from banditstream.formats.packing import pack_floats, unpack_floats, unpack_ints
+from banditstream.model import ModelSpec, Totals, statistics
+from banditstream.model.archive import Archive
+from banditstream.model.posterior import Posterior
+
+_DRIFT = 8  # half-lives, after which the rows are weighed afresh
+
+Cell = tuple[str, int]
+FeaturesOf = Callable[[str], Floats]
+
+
+class Cells:
+    """Also remembers what has changed since `forget_changes`, which `delta` gives in its smaller form."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec, self.standing = spec, Standing(half_life_s=spec.half_life_s)
+        self.archive: Floats = np.zeros(0)
+        self.slots: dict[str, list[int]] = {}  # of each arm that has rows
+        self.newcomers: list[str] = []  # arms that have got their first row, for the caller to clear
+        self.edits = 0
+        self._cells: list[Cell] = []
+        self._where: dict[Cell, int] = {}
+        self._rows: Floats = np.zeros((0, statistics.row_width(spec.context_dim)))
+        self.forget_changes()
+
+    def forget_changes(self) -> None:
+        self._touched: dict[Cell, None] = {}
+        self._dropped: list[str] = []
+        self._lessons: list[Opened | Closed] | None = []
+        self._lesson_bytes = 0
+
+    @property
+    def rows(self) -> Floats:
+        return self._rows[: len(self._cells)]
+
+    @property
+    def empty(self) -> bool:
+        return not (self._cells or len(self.archive))
+
+    def learn(self, lesson: Opened | Closed) -> None:
+        standing, decided = self.standing, unpack_ints(lesson.decided)
+        rows = self._locate(lesson.cells)[unpack_ints(lesson.places, 4)]
+        contexts = unpack_floats(lesson.contexts).reshape(len(decided), -1)
+        events: Ints | slice = slice(None)
+        if len(rows) > len(decided):
+            events = np.repeat(np.arange(len(decided)), unpack_ints(lesson.sizes, 1))
+        contexts, sign = contexts[events], -1.0 if isinstance(lesson, Closed) else 1.0
+        standing.latest_decided_ms = max(standing.latest_decided_ms, int(decided.max()))
+        counted = _chosen(decided[events] > standing.counted_after_ms)
+        statistics.add_open(self._rows, rows[counted], contexts[counted], sign)
+        if isinstance(lesson, Closed):
+            counts, ts = np.frombuffer(lesson.counts, np.bool_), unpack_ints(lesson.ts)
+            times, used = np.minimum(ts, decided)[events], _chosen(counts[events])
+            self.advance(int(times.max()))
+            rewards, weights = unpack_floats(lesson.rewards)[used], self._weights(times[used])
+            statistics.add_outcomes(self._rows, rows[used], contexts[used], rewards, weights)
+            standing.learned += int(np.count_nonzero(counts))
+            standing.latest_ts = max(standing.latest_ts, int(ts[_chosen(counts)].max(initial=0)))
+        self._remember(lesson)
+
+    def advance(self, clock_ms: int) -> None:
+        """Move event time on, which fades every outcome when there is a half-life."""
+        standing = self.standing
+        if clock_ms > standing.clock_ms:
+            standing.clock_ms = clock_ms
+            self.edits += standing.half_life_s is not None
+            if standing.half_life_s and clock_ms - standing.anchor_ms > _DRIFT * 1000 * standing.half_life_s:
+                self._anchor(clock_ms)
+
+    def fade_by(self, half_life_s: float | None) -> None:
+        """From now on. What has faded so far stays faded."""
+        if half_life_s != self.standing.half_life_s:
+            self._anchor(self.standing.clock_ms)
+            self.standing.half_life_s = half_life_s
+
+    def add(self, cells: Sequence[Cell], rows: Floats, archive: Floats, as_of_ms: int) -> None:
+        """Take in outcomes that were learned elsewhere, and weighed as of this time. Take a snapshot next."""
+        self.advance(as_of_ms)
+        (weight,) = self._weights(np.array([as_of_ms]))
+        rows, places = rows.copy(), self._locate(cells)
+        statistics.clear_open(rows, np.arange(len(rows)))
+        statistics.add_rows(self._rows, places, rows * weight)
+        if len(archive):
+            self.archive = Archive(
+                self.spec, self.archive, len(Archive(self.spec, archive).slot_rewards)
+            ).flat
+            self.archive[: len(archive)] += weight * archive
+
+    def recount(self) -> None:
+        """Stop counting the windows that are open now. Take a snapshot next."""
+        self.standing.counted_after_ms = self.standing.latest_decided_ms
+        statistics.clear_open(self._rows, np.arange(len(self._cells)))
+        self.edits += 1
+
+    def is_idle(self, arm: str) -> bool:
+        """Whether it has no open window."""
+        return not any(
+            self._rows[self._where[arm, slot], statistics.OPEN] for slot in self.slots.get(arm, ())
+        )
+
+    def fold(self, arms: Sequence[str], features_of: FeaturesOf) -> None:
+        """Move these arms into the archive."""
+        if arms := [arm for arm in arms if arm in self.slots]:
+            self._anchor(self.standing.clock_ms)
+            nobody = Lineup([], np.zeros((0, self.spec.arm_dim)), np.zeros(0, np.int64))
+            totals = self.totals(nobody, features_of)
+            self.archive = Posterior(self.spec, totals).fold(np.flatnonzero(np.isin(totals.arms, arms)))
+            self._drop(arms)
+            self._dropped += arms
+            if self._lessons:
+                self._lessons = None  # learned after the drop, they would bring the arms back
+
+    def totals(self, lineup: Lineup, features_of: FeaturesOf) -> Totals:
+        """A copy, faded to the present. The arms of the lineup come first, then the others that have rows."""
+        places = {arm: at for at, arm in enumerate(lineup.ids) if arm in self.slots}
+        others = [arm for arm in self.slots if arm not in places]
+        places.update(zip(others, range(len(lineup.ids), len(lineup.ids) + len(others)), strict=True))
+        rows, factor = self.rows.copy(), self._fading(self.standing.clock_ms)
+        if factor != 1:
+            statistics.decay(rows, np.full(len(rows), factor))
+        return Totals(
+            arms=lineup.ids + others,
+            features=np.vstack([lineup.features, *map(features_of, others)]),
+            live=len(lineup.ids),
+            rows=rows,
+            row_arm=np.array([places[arm] for arm, _ in self._cells], np.int64),
+            row_slot=np.array([slot for _, slot in self._cells], np.int64),
+            archive=self.archive * factor,
+        )
+
+    def whole(self) -> Statistics:
+        rows, archive = pack_floats(self.rows), pack_floats(self.archive)
+        return Statistics(replace(self.standing), [], [], self._cells[:], rows, archive)
+
+    def delta(self) -> Statistics:
+        lessons = self._lessons if self._lesson_bytes < len(self._touched) * self._rows[:1].nbytes else None
+        cells = [cell for cell in self._touched if cell in self._where] if lessons is None else []
+        rows = pack_floats(self._rows[[self._where[cell] for cell in cells]])
+        archive = pack_floats(self.archive) if self._dropped else None
+        return Statistics(replace(self.standing), self._dropped, lessons or [], cells, rows, archive)
+
+    def load(self, dumped: Statistics) -> None:
+        """Apply a delta or, to new cells, the whole."""
+        self._anchor(dumped.standing.anchor_ms)
+        self._drop(dumped.dropped)
+        for lesson in dumped.lessons:
+            self.learn(lesson)
+        if dumped.cells:
+            places = self._locate(dumped.cells)
+            self._rows[places] = unpack_floats(dumped.rows).reshape(len(places), -1)
+        if dumped.archive is not None:
+            self.archive = unpack_floats(dumped.archive)
+        self.advance(dumped.standing.clock_ms)
+        self.standing = dumped.standing
+        self.newcomers.clear()
+        self.forget_changes()
+
+    def _remember(self, lesson: Opened | Closed) -> None:
+        self._touched.update(dict.fromkeys(lesson.cells))
+        self._lesson_bytes += len(lesson.contexts) + len(lesson.places) + 3 * len(lesson.decided)
+        if self._lessons is not None and self._lesson_bytes < self._rows.nbytes:
+            self._lessons.append(lesson)
+        else:
+            self._lessons = None
+
+    def _locate(self, cells: Sequence[Cell]) -> Ints:
+        """Each cell's row, which the caller is about to change. A new one starts at zero."""
+        self.edits += 1
+        if new := [cell for cell in dict.fromkeys(cells) if cell not in self._where]:
+            first = len(self._cells)
+            self._cells += new
+            self._where.update(zip(new, range(first, len(self._cells)), strict=True))
+            self._rows = with_room(self._rows, len(self._cells))
+            self._rows[first : len(self._cells)] = 0.0
+            for arm, slot in new:
+                if arm not in self.slots:
+                    self.newcomers.append(arm)
+                self.slots.setdefault(arm, []).append(slot)
+        return np.fromiter(map(self._where.__getitem__, cells), np.int64, len(cells))
+
+    def _drop(self, arms: Sequence[str]) -> None:
+        for cell in [(arm, slot) for arm in arms for slot in self.slots.pop(arm, ())]:
+            row, last = self._where.pop(cell), self._cells.pop()
+            if last != cell:
+                self._cells[row], self._where[last], self._rows[row] = last, row, self._rows[len(self._cells)]
+            self.edits += 1
+
+    def _anchor(self, anchor_ms: int) -> None:
+        if (factor := self._fading(anchor_ms)) != 1 and not self.empty:
+            statistics.decay(self.rows, np.full(len(self._cells), factor))
+            self.archive = self.archive * factor
+        self.standing.anchor_ms = anchor_ms
+
+    def _fading(self, to_ms: int) -> float:
+        """What takes the stored weights to this time."""
+        return float(self._weights(np.array([2 * self.standing.anchor_ms - to_ms]))[0])
+
+    def _weights(self, times_ms: Ints) -> Floats:
+        if self.standing.half_life_s is None:
+            return np.ones(len(times_ms))
+        weights: Floats = np.exp2((times_ms - self.standing.anchor_ms) / (1000 * self.standing.half_life_s))
+        return weights
+
+
+def _chosen(wanted: Mask) -> Ints | slice:
+    """An index that copies nothing where all are wanted."""
+    return slice(None) if wanted.all() else np.flatnonzero(wanted)

@@ -1,0 +1,109 @@
+"""All that the learner knows, and that every other process holds a copy of."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from banditstream.arrays import Floats
+from banditstream.engine.learning.cells import Cells
+from banditstream.engine.pool import Lineup, Pool
+from banditstream.features.encoders import Encoder
+from banditstream.formats.journal import Change, Kept
+from banditstream.formats.lessons import Forget
+from banditstream.formats.packing import pack_floats, pack_ints, unpack_floats, unpack_ints
+from banditstream.model import ModelSpec, Totals
+
+_GONE, _LISTED, _LEFT = range(3)
+
+
+class Left(NamedTuple):
+    """An arm outside the pool. It is folded when every shard has passed the first two, and time the third."""
+
+    features: Floats
+    arms_passed: int = 0
+    clock_ms: int = 0
+    until_ms: int = 0
+
+
+class Knowledge:
+    """In a `Change`, an arm's state is 1 and its expiry if listed, 2 and the numbers of `Left`, or 0."""
+
+    def __init__(self, spec: ModelSpec, arm_encoder: Encoder) -> None:
+        self.cells, self.pool = Cells(spec), Pool(arm_encoder)
+        self.left: dict[str, Left] = {}
+        self.lessons_next = self.shards = 0
+        self.arms_reported: dict[int, int] = {}
+        self.progress: dict[int, tuple[int, int]] = {}
+        self.kept: list[Kept] = []
+        self.rules: list[Forget] = []
+        # What the next delta must hold:
+        self.edited_arms: dict[str, None] = {}
+        self.edited_shards: set[int] = set()
+
+    def features_of(self, arm: str) -> Floats:
+        if (position := self.pool.positions.get(arm)) is not None:
+            features: Floats = self.pool.features[position]
+            return features
+        return self.left[arm].features if arm in self.left else np.zeros(self.cells.spec.arm_dim)
+
+    def leave(self, arm: str, left: Left | None) -> None:
+        """Note that an arm is outside the pool or, with None, that it is listed or gone."""
+        if left is None:
+            self.left.pop(arm, None)
+        else:
+            self.left[arm] = left
+        self.edited_arms[arm] = None
+
+    def totals(self, lineup: Lineup | None = None) -> Totals:
+        """For this lineup, or for the pool in order of id."""
+        if lineup is None:
+            ids = sorted(self.pool.ids)
+            order = [self.pool.positions[arm] for arm in ids]
+            lineup = Lineup(ids, self.pool.features[order], self.pool.stamps[order])
+        return self.cells.totals(lineup, self.features_of)
+
+    def dump(self, whole: bool) -> Change:
+        arms = [*self.pool.ids, *self.left] if whole else list(self.edited_arms)
+        shards = self.progress if whole else sorted(self.edited_shards)
+        change = Change(
+            statistics=self.cells.whole() if whole else self.cells.delta(),
+            lessons_next=self.lessons_next,
+            arms=arms,
+            features=pack_floats(np.array(list(map(self.features_of, arms)))),
+            arm_states=pack_ints(np.array(list(map(self._state_of, arms)), np.int64)),
+            arms_next=self.pool.offsets,
+            arms_reported=self.arms_reported,
+            progress={shard: self.progress[shard] for shard in shards},
+            shards=self.shards,
+            kept=self.kept,
+            rules=self.rules if whole else None,
+        )
+        self.forget_changes()
+        return change
+
+    def forget_changes(self) -> None:
+        self.edited_arms, self.edited_shards = {}, set()
+        self.cells.forget_changes()
+
+    def load(self, change: Change) -> None:
+        """Apply a delta or, to new knowledge, a snapshot."""
+        self.cells.load(change.statistics)
+        features = unpack_floats(change.features).reshape(len(change.arms), self.cells.spec.arm_dim)
+        states = unpack_ints(change.arm_states).reshape(-1, 4).tolist()
+        for arm, own, (state, *numbers) in zip(change.arms, features, states, strict=True):
+            self.left.pop(arm, None)
+            if state == _LISTED:
+                self.pool.put(arm, own, numbers[0] or None)
+            elif arm in self.pool.positions:
+                self.pool.remove(arm)
+            if state == _LEFT:
+                self.left[arm] = Left(own.copy(), *numbers)
+        self.pool.offsets, self.arms_reported = change.arms_next, change.arms_reported
+        self.lessons_next, self.shards, self.kept = change.lessons_next, change.shards, change.kept
+        self.progress |= change.progress
+        self.rules = self.rules if change.rules is None else change.rules
+
+    def _state_of(self, arm: str) -> tuple[int, ...]:
+        if arm in self.pool.positions:
+            return _LISTED, self.pool.expiry_ms(arm) or 0, 0, 0
+        return (_LEFT, *self.left[arm][1:]) if arm in self.left else (_GONE, 0, 0, 0)

@@ -1,0 +1,130 @@
+"""The one role that changes the knowledge: it takes lessons and arms, and says what to fold."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from banditstream.engine.learning.cells import Cells
+from banditstream.engine.learning.knowledge import Knowledge, Left
+from banditstream.engine.learning.teacher import Seeds, Teacher
+from banditstream.engine.pool import Edits
+from banditstream.formats.lessons import (
+    Awaited,
+    Fold,
+    Forget,
+    Lesson,
+    Progress,
+    Recount,
+    Seed,
+    features_by_arm,
+)
+from banditstream.formats.packing import pack_floats
+from banditstream.formats.records import STOCK_BYTES, Records, Rejected
+
+_FOLD_BYTES_A_MS = 20  # each fold writes the archive again, so a large one is folded into less often
+
+
+class Learner:
+    def __init__(self, knowledge: Knowledge) -> None:
+        self.knowledge = knowledge
+        self.unforgotten: list[
+            Forget
+        ] = []  # rules that the past has yet to be rid of. Store nothing meanwhile
+        cells = knowledge.cells
+        self.needs_snapshot = cells.standing.half_life_s != cells.spec.half_life_s
+        cells.fade_by(cells.spec.half_life_s)
+        self._teacher = Teacher(knowledge.rules, knowledge.features_of)
+        self._folding, self._next_fold_ms = False, 0
+
+    def read_arms(self, records: Records) -> list[Rejected]:
+        """Returns the records that must become dead letters."""
+        edits, rejected = self.knowledge.pool.read(records)
+        self._note(edits, 0)
+        return [bad for bad in rejected if bad.offset >= self.knowledge.arms_reported.get(bad.partition, 0)]
+
+    def read(self, lessons: Sequence[Lesson], seeds: Seeds, lessons_next: int) -> None:
+        knowledge = self.knowledge
+        for lesson in lessons:
+            self._teacher.teach(knowledge.cells, lesson, seeds)
+            self._heed(lesson)
+            self._welcome()
+        knowledge.lessons_next = lessons_next
+        clock_ms = knowledge.cells.standing.clock_ms
+        self._note(knowledge.pool.expire(clock_ms), clock_ms)
+
+    def relearned(self, cells: Cells) -> None:
+        """Take these statistics, which no rule's outcomes are in, for its own."""
+        self.knowledge.cells, self.unforgotten = cells, []
+        cells.newcomers = list(cells.slots)
+        self._welcome()
+
+    def fold(self, now_ms: int) -> list[Lesson]:
+        """Lessons to send to itself, for the arms whose statistics are final. They apply when read."""
+        knowledge = self.knowledge
+        if (
+            self._folding
+            or now_ms < self._next_fold_ms
+            or not 0 < knowledge.shards <= len(knowledge.progress)
+        ):
+            return []
+        passed, clocks = zip(*knowledge.progress.values(), strict=True)
+        if not knowledge.left or knowledge.pool.passed < max(passed):  # a shard may know of an arm's return
+            return []
+        reached = min(passed), min(clocks), now_ms
+        final = [
+            arm
+            for arm, left in knowledge.left.items()
+            if all(map(int.__le__, left[1:], reached)) and knowledge.cells.is_idle(arm)
+        ]
+        for arm in [arm for arm in final if arm not in knowledge.cells.slots]:
+            knowledge.leave(arm, None)
+        step = STOCK_BYTES // (8 * knowledge.cells.spec.arm_dim + 1100)
+        final = [arm for arm in final if arm in knowledge.left]
+        self._folding = bool(final)
+        return [
+            Fold(some, pack_floats(np.array(list(map(knowledge.features_of, some)))))
+            for some in (final[first : first + step] for first in range(0, len(final), step))
+        ]
+
+    def rest_from_folding(self, now_ms: int, at_least_ms: int) -> None:
+        self._next_fold_ms = now_ms + max(
+            at_least_ms, self.knowledge.cells.archive.nbytes // _FOLD_BYTES_A_MS
+        )
+
+    def _heed(self, lesson: Lesson) -> None:
+        """What a lesson means apart from the statistics."""
+        knowledge = self.knowledge
+        match lesson:
+            case Progress():
+                knowledge.shards = lesson.of
+                knowledge.progress.update(dict.fromkeys(lesson.shards, (lesson.arms_passed, lesson.clock_ms)))
+                knowledge.edited_shards.update(lesson.shards)
+            case Fold():
+                self._folding = False
+                for arm in lesson.arms:
+                    if arm in knowledge.left and arm not in knowledge.cells.slots:
+                        knowledge.leave(arm, None)
+            case Awaited():
+                for arm, own in features_by_arm(lesson).items():
+                    if arm not in knowledge.pool.positions:
+                        knowledge.leave(arm, Left(own, until_ms=lesson.until_ms))
+            case Forget():
+                knowledge.rules.append(lesson)
+                self.unforgotten.append(lesson)
+                self._teacher = Teacher(knowledge.rules, knowledge.features_of)
+        self.needs_snapshot |= isinstance(lesson, Recount | Seed | Forget)
+
+    def _welcome(self) -> None:
+        """An arm with rows that nobody has published, as in shadow traffic, counts as one that has left."""
+        knowledge = self.knowledge
+        for arm in knowledge.cells.newcomers:
+            if arm not in knowledge.pool.positions and arm not in knowledge.left:
+                knowledge.leave(arm, Left(knowledge.features_of(arm), knowledge.pool.passed))
+        knowledge.cells.newcomers.clear()
+
+    def _note(self, edits: Edits, clock_ms: int) -> None:
+        pool = self.knowledge.pool
+        for arm, features in edits.items():
+            self.knowledge.leave(
+                arm, None if arm in pool.positions else Left(features, pool.passed, clock_ms)
+            )

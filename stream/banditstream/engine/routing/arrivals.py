@@ -1,0 +1,89 @@
+"""Input events on their way to their shards."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+
+from banditstream.arrays import Ints, Mask
+from banditstream.formats import relay, text
+from banditstream.formats.events import Decoded, Event
+from banditstream.formats.records import Outgoing, Records
+from banditstream.formats.relay import Parcel
+
+_SURELY_FITS = 100_000
+_SLOT_BYTES, _OTHER_BYTES = 3200, 5000  # the most that a decision adds to its impression
+
+
+class Arrivals(Decoded[Event]):
+    """Decoded events, with their ids as a column and the time at which each reached Kafka."""
+
+    def __init__(self, kind: type[Event], records: Records, now_ms: int) -> None:
+        self.arrived_ms: Ints = np.full(len(records.values), now_ms)  # by row of the records
+        self.homes: Ints = np.zeros(len(records.values), np.int64)  # the same
+        self._names: list[str] | None = None
+        self._ids: text.Text | None = None
+        super().__init__(kind, records, now_ms)  # type: ignore[arg-type]
+
+    @classmethod
+    def unpacked(
+        cls, kind: type[Event], topic: str, parcels: Sequence[Parcel], homes: Ints, now_ms: int
+    ) -> "Arrivals[Event]":
+        """Events from the relay, which still name the place in `topic` that they came from."""
+        places = np.array([(each.partition, each.offset, each.arrived_ms) for each in parcels], np.int64)
+        partitions, offsets, arrived_ms = places.reshape(-1, 3).T
+        values = [each.value for each in parcels]
+        records = Records(
+            topic, values, partitions, offsets, lambda at: parcels[at].key, lambda at: parcels[at].ts
+        )
+        arrivals = cls(kind, records, now_ms)
+        arrivals.arrived_ms, arrivals.homes = arrived_ms, homes
+        return arrivals
+
+    @property
+    def names(self) -> list[str]:
+        if self._names is None:
+            self._names = self.ids()
+        return self._names
+
+    @property
+    def id_column(self) -> text.Text:
+        if self._ids is None:
+            self._ids = text.json_column(self.names)
+        return self._ids
+
+    def keep(self, positions: Ints) -> Ints:
+        self._names = self._ids = None
+        return super().keep(positions)
+
+    def reject_oversize(self, record_bytes: int) -> None:
+        """Refuse the events whose parcels or decisions might not fit in a record."""
+        if self.largest > _SURELY_FITS and (causes := self._oversize(record_bytes)):
+            self.reject(causes)
+
+    def pass_on(self, kind: type[Parcel], leaving: Mask) -> Outgoing:
+        """Take these events out, as records for the relay."""
+        records, rows = self.records, self.rows[leaving]
+        columns = (records.partitions[rows], records.offsets[rows], self.arrived_ms[rows], self.ts[leaving])
+        keys = [(key := records.key(row)) and key[:1024] for row in rows.tolist()]
+        values = [records.values[row] for row in rows.tolist()]
+        parcels = map(kind, *(column.tolist() for column in columns), keys, values)
+        outgoing = Outgoing(
+            "relay", [None] * len(rows), list(map(relay.encode, parcels)), self.homes[rows].tolist()
+        )
+        self.keep(np.flatnonzero(~leaving))
+        return outgoing
+
+    def _oversize(self, record_bytes: int) -> Mapping[int, str]:
+        causes = {}
+        for at, (row, event) in enumerate(zip(self.rows.tolist(), self.events, strict=True)):
+            if (size := len(self.records.values[row] or b"")) > _SURELY_FITS:
+                added = _SLOT_BYTES * (getattr(event, "slots", 0) or 1) + 2 * len(
+                    getattr(event, "candidates", ()) or ()
+                )
+                if max(size, len(msgspec.json.encode(event)) + added) + _OTHER_BYTES > record_bytes:
+                    causes[at] = (
+                        f"the value is too large: {size:,} bytes, and what is made of it must fit in the "
+                        f"{record_bytes:,} that the output topics take (max.message.bytes)"
+                    )
+        return causes

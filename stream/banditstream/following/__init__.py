@@ -1,0 +1,1 @@
+"""Holds a copy of the model in any process, and learns in one of them."""

@@ -1,0 +1,108 @@
+"""The records of the lessons topic: all that changes the model, in one order. See docs/formats.md."""
+
+import msgspec
+from msgspec import Struct
+
+from banditstream.arrays import Floats, Ints
+from banditstream.formats import text
+from banditstream.formats.packing import unpack_floats
+from banditstream.formats.records import Outgoing, Records, decode_own
+from banditstream.formats.text import Text
+
+VERSION = 2
+
+
+class Opened(Struct, array_like=True, tag=f"opened/{VERSION}"):
+    """Windows that will train the model. Its columns are in the forms of `packing`."""
+
+    cells: list[tuple[str, int]]  # each distinct arm and slot
+    places: bytes  # 32 bits for each slot of each window: its cell
+    sizes: bytes  # 8 bits a window: its number of slots
+    contexts: bytes
+    decided: bytes
+
+
+class Closed(Opened, tag=f"closed/{VERSION}"):
+    """The same windows, when they have closed."""
+
+    rewards: bytes  # for each slot
+    counts: bytes  # 8 bits a window: 0 if it is excluded
+    ts: bytes
+    users: bytes  # see `user_keys`
+
+
+class Progress(Struct, array_like=True, tag=f"progress/{VERSION}"):
+    """These shards will open no more windows with the pool as it was before this offset and event time."""
+
+    shards: list[int]
+    of: int
+    arms_passed: int
+    clock_ms: int
+
+
+class Fold(Struct, array_like=True, tag=f"fold/{VERSION}"):
+    """From the learner itself: retired arms, with their features, that go into the archive."""
+
+    arms: list[str]
+    features: bytes
+
+
+class Recount(Struct, array_like=True, tag=f"recount/{VERSION}"):
+    """Decisions were lost, so some windows will never be closed. Those now open are no longer counted."""
+
+
+class Blob(Struct, frozen=True):
+    """Where some statistics stand in the model topic, outside its journal."""
+
+    name: str
+    stamp: int
+    model_from: int
+    parts: int
+
+
+class Awaited(Struct, array_like=True, tag=f"awaited/{VERSION}"):
+    """From `model import`: arms, with their features, that may yet be published until this time."""
+
+    arms: list[str]
+    features: bytes
+    until_ms: int
+
+
+class Seed(Struct, array_like=True, tag=f"seed/{VERSION}"):
+    """From `model import`: statistics to add."""
+
+    blob: Blob
+
+
+class Forget(Struct, array_like=True, tag=f"forget/{VERSION}", frozen=True):
+    """From `model forget`: the impressions of this range of `ts`, or only one user's, must teach nothing."""
+
+    since_ms: int
+    until_ms: int
+    user: int | None = None
+
+
+Lesson = Opened | Closed | Progress | Fold | Recount | Awaited | Seed | Forget
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Lesson).decode
+
+
+def outgoing(lessons: list[Lesson]) -> Outgoing:
+    return Outgoing("lessons", [None] * len(lessons), list(map(_encode, lessons)), [0] * len(lessons))
+
+
+def decode(records: Records) -> list[Lesson]:
+    return decode_own(records, _decode)
+
+
+def features_by_arm(lesson: Fold | Awaited) -> dict[str, Floats]:
+    flat = unpack_floats(lesson.features)
+    return dict(
+        zip(lesson.arms, flat.reshape(len(lesson.arms), len(flat) // max(len(lesson.arms), 1)), strict=True)
+    )
+
+
+def user_keys(users: Text) -> Ints:
+    """A 64-bit hash of each row of a `json_column` of strings, and 0 for null."""
+    keys: Ints = text.hash_ids(users, 0x5D5).view("<i8") * (users.data[users.starts[:-1]] == ord('"'))
+    return keys

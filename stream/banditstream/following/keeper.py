@@ -18,7 +18,7 @@ _SOLVING_SHARE = 0.2  # of the time, at most
 
 
 class Keeper:
-    """Call `step` for ever, as often as it says, with a link of its own. It raises only what needs an operator.
+    """Call `step` as often as it says, with a link of its own. It raises only what needs an operator.
 
     Other threads set `assignment` and `stopping`, and read `counts`.
     """

@@ -152,14 +152,22 @@ class Shift:
         self._next_tick_s = self._clock.monotonic() + (0 if behind else self._settings.worker.checkpoint_s)
 
     def _hold_back(self, now_ms: int) -> None:
-        """A backlog waits for memory, and clicks for their impressions, unless they would free memory."""
-        engine, readers, owned = self._engine, self.holdings.readers, self.holdings.partitions
-        needs_ms = max(self.watch.needs_ms, engine.joiner.needs_ms(now_ms))
-        old = engine.recent["impressions"].medians(owned["impressions"])[1] > backlog_ms(self._settings.join)
-        readers["impressions"].pause(set(owned["impressions"][old].tolist()) if needs_ms else set())
+        """Pause what is ahead, so that neither windows nor held clicks outgrow memory in a backlog."""
+        joiner, readers, owned = self._engine.joiner, self.holdings.readers, self.holdings.partitions
+        needs_ms, crowded = (
+            max(self.watch.needs_ms, joiner.needs_ms(now_ms)),
+            self.watch.crowded or joiner.crowded,
+        )
+        # Live impressions never wait. A backlog waits for memory, and for the partitions that lag it.
+        old_ms, times = backlog_ms(self._settings.join), self.watch.inputs["impressions"].event_ms
+        old = self._engine.recent["impressions"].medians(owned["impressions"])[1] > old_ms
+        ahead = times[owned["impressions"]] > times.min() + old_ms
+        readers["impressions"].pause(
+            set(owned["impressions"][old & ((needs_ms > 0) | crowded & ahead)].tolist())
+        )
+        # Clicks wait for their impressions, except those that would close a window of that backlog.
         ahead = self.watch.inputs["clicks"].present_ms[owned["clicks"]] >= needs_ms
-        crowded = self.watch.crowded or engine.joiner.crowded
-        readers["clicks"].pause(set(owned["clicks"][ahead].tolist()) if crowded else set())
+        readers["clicks"].pause(set(owned["clicks"][crowded & ahead].tolist()))
 
     def _warn_of_overflow(self) -> None:
         if (

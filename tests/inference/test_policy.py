@@ -48,13 +48,13 @@ def test_any_finite_context_gives_a_distribution(contexts, sharpness):
     assert probabilities.sum(axis=1) == pytest.approx(1, abs=1e-12)
 
 
-def test_a_pool_is_the_policy_restricted_to_the_arms_it_knows():
+def test_a_pool_restricts_the_policy_and_a_new_arm_without_features_is_the_average_one():
     policy = random_policy()
     full = policy.probabilities(CONTEXTS)
+    typical = np.exp(np.log(full).mean(axis=1))
     pool = policy.pool_probabilities(CONTEXTS, ["c", "new", "a"], np.zeros((3, 0)))
-    assert not pool[:, 1].any()
-    assert pool[:, 0] == pytest.approx(full[:, 2] / (full[:, 0] + full[:, 2]), rel=1e-4)
-    assert not policy.pool_probabilities(CONTEXTS, ["new", "newer"], np.zeros((2, 0))).any()
+    assert pool[:, 0] == pytest.approx(full[:, 2] / (full[:, 0] + typical + full[:, 2]), rel=1e-4)
+    assert policy.pool_probabilities(CONTEXTS, ["new", "newer"]) == pytest.approx(0.5)
 
 
 def test_a_single_context_counts_as_one_row():

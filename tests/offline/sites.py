@@ -24,3 +24,10 @@ def spending(rows=10_000, wins=(0.3, 0.1), seed=0):
 def saved(frame, folder, name="log.csv"):
     frame.write_csv(folder / name)
     return folder / name
+
+
+def as_pandas(frame):
+    """With an index that is neither in order nor unique."""
+    import pandas as pd
+
+    return pd.DataFrame(frame.to_dict(as_series=False), index=np.arange(len(frame))[::-1] // 2)

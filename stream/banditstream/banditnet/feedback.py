@@ -1,7 +1,7 @@
 """Logged bandit feedback in memory, as training needs it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import numpy as np
 from banditstream import frames
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
+from banditstream.inference import Origin
 from banditstream.offline.estimators import check_feedback
 from banditstream.offline.estimators.accumulator import as_floats, user_keys
 from banditstream.offline.estimators.groups import visit_numbers
@@ -41,7 +42,7 @@ class Feedback:
     """
 
     contexts: Contexts
-    arms: Sequence[str]
+    arms: Sequence[str]  # an arm whose features changed is here once for each version, the latest last
     shown: Ints  # positions in `arms`
     rewards: Floats
     propensities: Floats
@@ -51,7 +52,7 @@ class Feedback:
     users: Hashes | None = None
     slots: Ints | None = None  # from 0
     context_names: Sequence[str] = ()  # the field behind each column, and "" for a constant; a frame's own
-    arm_names: Sequence[str] = ()
+    origin: Origin = field(default_factory=Origin)  # what the exported policy will know of its inputs
 
     def __post_init__(self) -> None:
         for name, value in self._as_arrays().items():
@@ -71,10 +72,14 @@ class Feedback:
 
     def _as_arrays(self) -> dict[str, Any]:
         arrays: dict[str, Any] = {"arms": [str(arm) for arm in self.arms]}
-        for name, names in (("contexts", "context_names"), ("arm_features", "arm_names")):
-            if frames.is_frame(frame := getattr(self, name)):
-                arrays[name] = frames.numbers(frame, frames.names(frame))
-                arrays[names] = () if frames.is_unnamed(frame) else tuple(frames.names(frame))
+        origin = self.origin
+        if frames.is_frame(self.contexts):
+            arrays["contexts"], arrays["context_names"] = _from_frame(self.contexts)
+            origin = replace(origin, columns=arrays["context_names"])
+        if frames.is_frame(self.arm_features):
+            arrays["arm_features"], names = _from_frame(self.arm_features)
+            origin = replace(origin, arm_columns=names)
+        arrays["origin"] = origin
         for name in ("rewards", "propensities"):
             arrays[name] = as_floats(f"`{name}`", getattr(self, name))
         for name in ("shown", "pools", "pool", "slots"):
@@ -84,6 +89,11 @@ class Feedback:
 
     def __len__(self) -> int:
         return len(self.shown)
+
+    @cached_property
+    def latest(self) -> dict[str, int]:
+        """Each arm's last position in `arms`."""
+        return {arm: at for at, arm in enumerate(self.arms)}
 
     @cached_property
     def units(self) -> Hashes:
@@ -141,6 +151,11 @@ class Feedback:
         place = np.random.default_rng(seed).permutation(units)[unit] / units
         part = np.digitize(place, [_TEST_SHARE, _TEST_SHARE + _SELECTION_SHARE])
         return Split(np.flatnonzero(part == 2), np.flatnonzero(part == 1), np.flatnonzero(part == 0))
+
+
+def _from_frame(frame: Any) -> tuple[Floats, tuple[str, ...]]:
+    names = frames.names(frame)
+    return frames.numbers(frame, names), () if frames.is_unnamed(frame) else tuple(names)
 
 
 def _whole_numbers(name: str, values: Any) -> Ints:

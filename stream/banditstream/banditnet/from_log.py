@@ -9,9 +9,34 @@ import numpy as np
 from banditstream.arrays import Ints
 from banditstream.banditnet.feedback import Feedback
 from banditstream.errors import InputError
-from banditstream.offline.logs import Log
+from banditstream.offline.estimators.targets import origin_of
+from banditstream.offline.logs import Batch, Log
 
-_COLUMNS = ("contexts", "arms", "rewards", "propensities", "slots", "users")
+_COLUMNS = ("contexts", "rewards", "propensities", "slots", "users")
+
+
+class _Versions:
+    """Each arm with the features that it had at the time. Its last ones would leak the future into a row."""
+
+    def __init__(self, arm_dim: int) -> None:
+        self.arms: list[str] = []
+        self.features = [np.zeros((0, arm_dim))]
+        self._current, self._features = np.zeros(0, np.int64), self.features[0]
+
+    def positions(self, batch: Batch) -> Ints:
+        """By arm number, for the arms that the batch offers."""
+        known, count = len(self._current), len(batch.arm_ids)
+        offered = batch.live.arms[batch.live.arms < known]
+        changed = offered[(batch.arm_features[offered] != self._features[offered]).any(axis=1)]
+        added = np.concatenate([changed, np.arange(known, count)])
+        if count > known:
+            self._current = np.pad(self._current, (0, count - known))
+            self._features = np.pad(self._features, ((0, count - known), (0, 0)))
+        self._current[added] = len(self.arms) + np.arange(len(added))
+        self._features[added] = batch.arm_features[added]
+        self.arms += [batch.arm_ids[arm] for arm in added.tolist()]
+        self.features.append(batch.arm_features[added])
+        return self._current
 
 
 def read_feedback(
@@ -20,10 +45,13 @@ def read_feedback(
     """All of `log`. Raises InputError as soon as it would take more than `max_memory_mb`."""
     columns: dict[str, list[Any]] = defaultdict(list)
     pool_numbers: dict[bytes, int] = {}
+    origin, versions = origin_of(log), _Versions(log.arm_dim)
     rows = widest = 0
     for batch in log:
+        positions = versions.positions(batch)
+        columns["arms"].append(positions[batch.arms])
         used, pool_of = np.unique(batch.pool_of, return_inverse=True)
-        keys = [batch.pools.members(pool).tobytes() for pool in used]
+        keys = [positions[batch.pools.members(pool)].tobytes() for pool in used]
         numbers = np.array([pool_numbers.setdefault(key, len(pool_numbers)) for key in keys])
         columns["pool"].append(numbers[pool_of])
         for name in _COLUMNS:
@@ -31,10 +59,8 @@ def read_feedback(
                 columns[name].append(getattr(batch, name))
         rows, widest = rows + len(batch), max(widest, int(batch.pools.sizes().max()))
         # Joining the batches briefly doubles them.
-        if (
-            16 * (rows * (log.context_dim + len(_COLUMNS)) + len(pool_numbers) * widest)
-            > max_memory_mb * 2**20
-        ):
+        cells = rows * (log.context_dim + 6) + len(pool_numbers) * widest + len(versions.arms) * log.arm_dim
+        if 16 * cells > max_memory_mb * 2**20:
             raise InputError(
                 f"the first {rows:,} rows of {log.name} need more than {max_memory_mb:g} MB to train on. "
                 "Raise --max-memory-mb, or train on a part of the log"
@@ -42,19 +68,20 @@ def read_feedback(
         on_rows(rows)
     joined = {name: np.concatenate(columns.pop(name)) for name in list(columns)}
     pools = _padded(list(pool_numbers), widest)
-    always_all = len(pools) == 1 and widest == len(batch.arm_ids) and pools.min() >= 0
+    always_all = len(pools) == 1 and widest == len(versions.arms) and pools.min() >= 0
     return Feedback(
         contexts=joined["contexts"],
-        arms=batch.arm_ids,
+        arms=versions.arms,
         shown=joined["arms"],
         rewards=joined["rewards"],
         propensities=joined["propensities"],
-        arm_features=batch.arm_features,
+        arm_features=np.concatenate(versions.features),
         pools=None if always_all else pools,
         pool=None if always_all else joined["pool"],
         users=joined.get("users"),
         slots=joined["slots"],
         context_names=log.context_names,
+        origin=origin,
     )
 
 

@@ -26,18 +26,22 @@ class Network(nn.Module):
     mean: Tensor
     factor: Tensor
     arm_features: Tensor
+    owners: Tensor
 
     def __init__(self, feedback: Feedback, rows: Ints, hidden: Sequence[int] = HIDDEN) -> None:
         """A fresh network for this log, with contexts standardised over `rows`."""
         super().__init__()
-        self.arms = list(feedback.arms)
+        self.arms, versions = list(feedback.latest), len(feedback.arms)
         self.context_scaling = _scaling(feedback.contexts, rows, "row")
-        features = np.zeros((len(self.arms), 0)) if feedback.arm_features is None else feedback.arm_features
-        self.raw_arm_features = np.asarray(features, dtype=np.float64)
-        self.arm_scaling = _scaling(self.raw_arm_features, np.arange(len(self.arms)), "arm")
+        features = np.zeros((versions, 0)) if feedback.arm_features is None else feedback.arm_features
+        features = np.asarray(features, dtype=np.float64)
+        self.latest_features = features[list(feedback.latest.values())]
+        self.arm_scaling = _scaling(features, np.arange(versions), "arm")
+        places = {arm: at for at, arm in enumerate(self.arms)}
+        self.register_buffer("owners", torch.tensor([places[arm] for arm in feedback.arms]))
         self.register_buffer("mean", torch.tensor(self.context_scaling.mean))
         self.register_buffer("factor", torch.tensor(1 / self.context_scaling.scale))
-        self.register_buffer("arm_features", torch.tensor(self.arm_scaling.apply(self.raw_arm_features)))
+        self.register_buffer("arm_features", torch.tensor(self.arm_scaling.apply(features)))
 
         sizes = [len(self.mean), *hidden]
         self.layers = nn.ModuleList(nn.Linear(before, after) for before, after in pairwise(sizes))
@@ -45,20 +49,19 @@ class Network(nn.Module):
         self.shared = nn.Parameter(torch.zeros(features.shape[1], sizes[-1] + 1))
 
     def forward(self, contexts: Tensor, arms: Tensor | None = None) -> Tensor:
-        """Scores, (rows, arms), for the arms at these positions or for all."""
+        """Scores, (rows, arms), for these positions in the feedback's arms or for all."""
         hidden = ((contexts - self.mean) * self.factor).float().clamp_(-CLIP, CLIP)
         if self.training:
             hidden += torch.empty_like(hidden).uniform_(-_JITTER, _JITTER)
         for layer in self.layers:
             hidden = layer(hidden).relu_()
-        vectors, features = self.own, self.arm_features
-        if arms is not None:
-            vectors, features = vectors[arms], features[arms]  # type: ignore[assignment]
+        chosen = slice(None) if arms is None else arms
+        vectors, features = self.own[self.owners[chosen]], self.arm_features[chosen]
         if features.shape[1]:
             if self.training:
                 # An arm that arrives later has only its features, so the network practises that case.
-                vectors = vectors * (torch.rand_like(vectors[:, :1]) < 0.5)  # type: ignore[assignment]
-            vectors = vectors + features @ self.shared  # type: ignore[assignment]
+                vectors = vectors * (torch.rand_like(vectors[:, :1]) < 0.5)
+            vectors = vectors + features @ self.shared
         return torch.addmm(vectors[:, -1], hidden, vectors[:, :-1].T)
 
     def export(self, sharpness: float, origin: Origin) -> NetworkPolicy:
@@ -71,7 +74,7 @@ class Network(nn.Module):
             own=_array(self.own * sharpness),
             shared=_array(self.shared * sharpness),
             arm_scaling=self.arm_scaling,
-            arm_features=self.raw_arm_features,
+            arm_features=self.latest_features,
         )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from banditstream import frames
-from banditstream.arrays import Floats, Ints
+from banditstream.arrays import Floats, Ints, Mask
 from banditstream.banditnet.descent import (
     SoftmaxPolicy,
     descend,
@@ -24,7 +24,7 @@ from banditstream.banditnet.feedback import Feedback, Split
 from banditstream.banditnet.network import HIDDEN, Network
 from banditstream.errors import InputError
 from banditstream.inference import NetworkPolicy, Origin
-from banditstream.inference.policy import columns_by_name
+from banditstream.inference.columns import columns_by_name
 from banditstream.offline.estimators import Estimate
 from banditstream.offline.estimators.screening import Sample, Screening
 from banditstream.offline.estimators.slates import SlateEvidence
@@ -84,13 +84,19 @@ class Result:
     test: Estimate  # the chosen policy's slates, on rows used for neither training nor selection
     split: Split = field(repr=False)
     screening: Screening = field(default_factory=Screening)  # of named columns
-    origin: Origin = field(default_factory=Origin, repr=False)  # the feedback's own names
+    origin: Origin = field(default_factory=Origin, repr=False)  # the feedback's
+    context_names: Sequence[str] = field(default=(), repr=False)
+
+    @property
+    def _is_read(self) -> Mask:
+        return np.array([name in self.screening.used for name in self.context_names] or [True])
 
     @torch.no_grad()
     def probabilities(self, contexts: Any) -> Floats:
         """The chosen policy over all arms, for any network. A frame's columns go by name."""
         if frames.is_frame(contexts):
-            contexts = columns_by_name(contexts, self.origin.columns, absent=self.screening.left_out)
+            origin = self.origin
+            contexts = columns_by_name(contexts, origin.columns, origin.context_schema, self._is_read)
         if self.screening.columns:
             contexts = self.screening.applied(np.asarray(contexts, np.float64))
         probabilities: Floats = self.chosen.policy(contexts).double().softmax(dim=1).cpu().numpy()
@@ -136,7 +142,7 @@ def train(
     seen = feedback.rewards[split.training]
     if seen.min() == seen.max():
         raise InputError(f"every training row has the reward {seen[0]:g}, so there is nothing to learn")
-    if len(feedback.arms) < 2:
+    if len(feedback.latest) < 2:
         raise InputError("the log has only one arm, so there is nothing to choose")
     feedback, screening = _screened(feedback)
     gains = np.clip((feedback.rewards - seen.min()) / np.ptp(seen), 0, 1)
@@ -183,10 +189,9 @@ def train(
     test = _evidence(chosen.policy, feedback, split.test).estimate("snips", "banditnet")
     if not chosen.passed:
         test = test.doubted("no λ passed the check on S")
-    origin = Origin(tuple(feedback.context_names), arm_columns=tuple(feedback.arm_names))
     if feedback.context_names:
         test = screening.noted_in(test)
-    return Result(trials, chosen, test, split, screening, origin)
+    return Result(trials, chosen, test, split, screening, feedback.origin, feedback.context_names)
 
 
 def _screened(feedback: Feedback) -> tuple[Feedback, Screening]:

@@ -59,7 +59,6 @@ def command(
     from banditstream.features.schema import to_toml
     from banditstream.files import write_atomically
     from banditstream.inference import save_policy
-    from banditstream.offline.estimators.targets import origin_of
     from banditstream.offline.pages.template import facts_of
 
     report = report or out.with_name(f"{out.name}.html")
@@ -69,15 +68,14 @@ def command(
         written.append((schema, outputs.SCHEMA))
     outputs.claim(*written, inputs=outputs.files_of(log))
     chosen = Options(**options)
-    origin = origin_of(log)
     with progress_bar("Rows read", None) as show:
         feedback = read_feedback(log, max_memory_mb, show)
-    click.echo(f"Training on {len(feedback):,} rows and {len(feedback.arms):,} arms", err=True)
+    click.echo(f"Training on {len(feedback):,} rows and {len(feedback.latest):,} arms", err=True)
     with progress_bar("Training", 100) as show:
         result = train(feedback, None, chosen, lambda done, total: show(100 * done // total))
 
     click.echo("\n".join(result.screening.notes), err=True)
-    policy = result.export(origin)
+    policy = result.export()
     save_policy(policy, out)
     facts = facts_of(log, result.screening) | {
         "Policy": [f"{out.name}, with the digest {policy.digest}"],

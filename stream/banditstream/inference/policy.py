@@ -1,7 +1,7 @@
 """The default BanditNet network, for inference. `banditstream.banditnet.network` trains it."""
 
 import hashlib
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,8 +11,9 @@ import orjson
 from numpy.typing import ArrayLike, NDArray
 
 from banditstream import frames
-from banditstream.arrays import Floats
+from banditstream.arrays import Floats, Mask
 from banditstream.errors import InputError
+from banditstream.inference.columns import columns_by_name
 
 Singles = NDArray[np.float32]
 CLIP = 6.0  # standard deviations; one wild feature must not decide alone
@@ -23,6 +24,11 @@ _CHUNK = 512  # rows whose activations stay in the CPU's cache
 class Scaling(NamedTuple):
     mean: Floats
     scale: Floats
+
+    @property
+    def is_read(self) -> Mask:
+        """For each column: an infinite scale switches it off."""
+        return np.isfinite(self.scale)
 
     def apply(self, values: Floats) -> Singles:
         # In double precision first: a float32 cannot tell 1.7e9 from 1.7e9 + 60.
@@ -69,7 +75,7 @@ class NetworkPolicy:
 
     @property
     def reads_context(self) -> bool:
-        return bool(np.isfinite(self.context_scaling.scale).any())
+        return bool(self.context_scaling.is_read.any())
 
     def only_columns(self, kept: Sequence[int]) -> "NetworkPolicy":
         """For contexts with only these of `origin.columns`. The others must be ones that it ignores."""
@@ -118,14 +124,11 @@ class NetworkPolicy:
     ) -> Floats:
         """(rows, len(arm_ids)): the policy over another pool of arms.
 
-        An arm that the log lacked is scored by its features. If the policy has none to go by, that
-        arm gets 0, and a pool of only such arms gets rows of zeros.
+        An arm that the log lacked is scored by its features, or without any as the average arm is.
         """
         scores = self.pool_scores(contexts, arm_ids, arm_features)
-        if not np.isfinite(scores[:1]).any():
-            return np.zeros_like(scores)
         # Squeeze, in order, the scores whose exp would be 0: they still rank a slate or a candidate list.
-        scores -= scores.max(axis=1, keepdims=True)
+        scores -= scores.max(axis=1, keepdims=True, initial=-np.inf)
         if (far := scores < -_FAR).any():
             scores[far] = -_FAR - np.log1p(-_FAR - scores[far])
         return _softmax(scores)
@@ -133,16 +136,15 @@ class NetworkPolicy:
     def pool_scores(
         self, contexts: ArrayLike, arm_ids: Sequence[str], arm_features: ArrayLike | None = None
     ) -> Floats:
-        """The logits behind `pool_probabilities`; -inf for an arm that cannot be scored."""
+        """The logits behind `pool_probabilities`."""
         positions = np.array([self._positions.get(str(arm), -1) for arm in arm_ids], dtype=np.int64)
         known = positions >= 0
         if self.arm_dim == 0 or arm_features is None:
-            scores = self._scores(contexts, self._vectors[positions])
-            scores[:, ~known] = -np.inf
-            return scores
+            return self._scores(contexts, np.where(known[:, None], self._vectors[positions], self._average))
         if frames.is_frame(arm_features):
+            origin = self.origin
             arm_features = columns_by_name(
-                arm_features, self.origin.arm_columns, self.origin.arm_schema, "arm"
+                arm_features, origin.arm_columns, origin.arm_schema, self.arm_scaling.is_read, "arm"
             )
         features = _table(arm_features, self.arm_dim, "arm features")
         if len(features) != len(positions):
@@ -158,11 +160,15 @@ class NetworkPolicy:
     def _vectors(self) -> Singles:
         return self.own + self.arm_scaling.apply(self.arm_features) @ self.shared
 
+    @cached_property
+    def _average(self) -> Singles:
+        return self._vectors.mean(axis=0)  # type: ignore[no-any-return]
+
     def _scores(self, contexts: ArrayLike, vectors: Singles) -> Floats:
-        if frames.is_frame(contexts) and not self.reads_context:
-            contexts = np.zeros((len(contexts), self.context_dim))  # type: ignore[arg-type]
-        elif frames.is_frame(contexts):
-            contexts = columns_by_name(contexts, self.origin.columns, self.origin.context_schema, "context")
+        if frames.is_frame(contexts):
+            contexts = columns_by_name(
+                contexts, self.origin.columns, self.origin.context_schema, self.context_scaling.is_read
+            )
         table = _table(contexts, self.context_dim, "contexts")
         scores = np.empty((len(table), len(vectors)))
         for start in range(0, len(table), _CHUNK):
@@ -176,37 +182,10 @@ class NetworkPolicy:
 
 
 def _softmax(scores: Floats) -> Floats:
-    scores -= scores.max(axis=1, keepdims=True)
+    scores -= scores.max(axis=1, keepdims=True, initial=-np.inf)
     np.exp(scores, out=scores)
     scores /= scores.sum(axis=1, keepdims=True)
     return scores
-
-
-def columns_by_name(
-    frame: Any,
-    columns: Sequence[str],
-    schema: dict[str, Any] | None = None,
-    side: str = "context",
-    absent: Container[str] = (),
-) -> Floats:
-    """A frame as the vectors that a policy was trained on. The constant, "", and `absent` columns are 1."""
-    if frames.is_unnamed(frame) and not set(columns) & set(frames.names(frame)):
-        return frames.numbers(frame, frames.names(frame))
-    if schema:
-        from banditstream.features.encoders import Named  # loads numba, which nothing else here needs
-
-        vectors, refused = Named(schema, side).encode(frames.records(frame))
-        for row, cause in sorted(refused.items())[:1]:
-            raise InputError(f"row {row + 1}: {cause}")
-        return vectors
-    if not columns:
-        raise InputError(
-            f"the policy does not know its {side} columns by name, so give it an array in the trained order"
-        )
-    read = [at for at, name in enumerate(columns) if name and name not in absent]
-    vectors = np.ones((len(frame), len(columns)))
-    vectors[:, read] = frames.numbers(frame, [columns[at] for at in read])
-    return vectors
 
 
 def _table(values: ArrayLike, width: int, name: str) -> Floats:

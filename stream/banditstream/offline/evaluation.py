@@ -152,7 +152,7 @@ def _job(policy: Tested, log: Log) -> _Logging | _Fixed | str:
     if isinstance(policy, LinUCB):
         return _Fixed(targets.Greedy(policy, log))
     if isinstance(policy, Target):
-        return _Fixed(policy)
+        return _Fixed(policy.on(log) if isinstance(policy, targets.Function) else policy)
     word = policy.strip().lower()
     if word in ("logging", "logged"):
         return _Logging()

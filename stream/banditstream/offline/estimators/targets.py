@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ from banditstream.model import LinUCB
 from banditstream.offline import choosing
 from banditstream.offline.logs import Batch, Log
 
-_ALL = slice(None)
+_Places = slice | list[int]
 
 
 class Target(ABC):
@@ -93,6 +93,10 @@ class Function(Target):
     def __init__(self, function: Callable[[Floats, Sequence[str]], ArrayLike]) -> None:
         self._function = function
 
+    def on(self, log: Log) -> "Function":
+        """Given only the log's own columns: whether its reader adds a constant depends on the values."""
+        return Function(lambda contexts, arms: self._function(contexts[:, _own_columns(log)], arms))
+
     def chances(self, batch: Batch, offered: Mask) -> Floats:
         given = self._function(batch.contexts, ids := _live_ids(batch))
         is_named = frames.is_frame(given) and not _only_numbered(given, ids)
@@ -108,12 +112,13 @@ class Function(Target):
 
 
 class _Scoring(Target):
-    """A model that scores arms. Where it can score no candidate it picks at random, as a worker does."""
+    """A model that scores arms. It scores a new one by its features, or else as the average arm."""
 
     _blind = 0
 
-    def _count_blind(self, scores: Floats, offered: Mask) -> None:
-        self._blind += int(np.count_nonzero(~(offered & (scores > -np.inf)).any(axis=1)))
+    def _count_blind(self, known: Container[str], ids: list[str], offered: Mask) -> None:
+        is_known = np.array([arm in known for arm in ids])
+        self._blind += int(np.count_nonzero(~(offered & is_known).any(axis=1)))
 
     def doubts(self) -> list[str]:
         return [f"the policy knows none of the candidates on {self._blind:,} rows"] * bool(self._blind)
@@ -124,37 +129,32 @@ class Greedy(_Scoring):
 
     def __init__(self, model: LinUCB, log: Log, name: str = "the model") -> None:
         spec, (context, arm) = model.spec, _encoders_of(log)
-        origin = origin_of(log)
-        self._columns = _places(model.context_names or (), origin.columns, log)
-        self._arm_columns = _places(model.arm_names or (), origin.arm_columns, log)
-        _check_sizes(
-            "the model",
-            spec.context_dim if self._columns == _ALL else log.context_dim,
-            spec.arm_dim if self._arm_columns == _ALL else log.arm_dim,
-            log,
+        self._columns, self._arm_columns = _places(
+            "the model", model.context_names or spec.context_dim, model.arm_names or spec.arm_dim, log
         )
         arm = (arm or Vectors(spec.arm_dim)) if spec.arm_dim else Ignored()
         fix = "give --config the settings that it was learned with"
         check_features(name, model.encoding, context or Vectors(spec.context_dim), arm, fix)
         self._model = LinUCB.from_totals(model.spec, model.totals())
-        self._own = set(self._model.arms)
+        self._own = set(map(str, self._model.arms))
 
     def chances(self, batch: Batch, offered: Mask) -> Floats:
         model, ids = self._model, _live_ids(batch)
-        if model.spec.arm_dim and batch.arm_features.shape[1]:
+        has_features = bool(model.spec.arm_dim and batch.arm_features.shape[1])
+        if has_features or not model.spec.arm_dim:
             for gone in set(model.arms) - self._own - set(ids):
                 model.retire_arm(gone)
             present = set(model.arms)
             for arm, features in zip(ids, batch.arm_features[batch.live.arms], strict=True):
                 if arm not in present:
-                    model.add_arm(arm, features[self._arm_columns])
+                    model.add_arm(arm, features[self._arm_columns] if has_features else None)
+        if not has_features:
+            self._count_blind(self._own, ids, offered)
         column = {arm: at for at, arm in enumerate(model.arms)}
         means = np.pad(
             model.score(batch.contexts[:, self._columns])[0], ((0, 0), (0, 1)), constant_values=-np.inf
         )
-        scores = means[:, [column.get(arm, -1) for arm in ids]]
-        self._count_blind(scores, offered)
-        return choosing.ranked(scores, offered, batch.slots)
+        return choosing.ranked(means[:, [column.get(arm, -1) for arm in ids]], offered, batch.slots)
 
 
 class Trained(_Scoring):
@@ -170,23 +170,21 @@ class Trained(_Scoring):
                 "this log's features are encoded differently from those the policy was trained on. "
                 "Give --config the same feature schema; `train` saves one it proposed as POLICY.features.toml"
             )
-        self._columns = _places(ours.columns, theirs.columns, log)
-        self._arm_columns = _places(ours.arm_columns, theirs.arm_columns, log)
+        context = (ours.columns or policy.context_dim) if policy.reads_context else log.context_dim
+        self._columns, self._arm_columns = _places(
+            "the policy", context, ours.arm_columns or policy.arm_dim, log
+        )
         if not policy.reads_context:
             self._columns = [0] * policy.context_dim
-        _check_sizes(
-            "the policy",
-            policy.context_dim if self._columns == _ALL else log.context_dim,
-            policy.arm_dim if self._arm_columns == _ALL else log.arm_dim,
-            log,
-        )
+        self._known = set(policy.arms)
 
     def chances(self, batch: Batch, offered: Mask) -> Floats:
-        features = batch.arm_features[batch.live.arms][:, self._arm_columns]
-        scores = self._policy.pool_scores(
-            batch.contexts[:, self._columns], _live_ids(batch), features if features.shape[1] else None
-        )
-        self._count_blind(scores, offered)
+        ids, features = _live_ids(batch), None
+        if self._policy.arm_dim and batch.arm_features.shape[1]:
+            features = batch.arm_features[batch.live.arms][:, self._arm_columns]
+        else:
+            self._count_blind(self._known, ids, offered)
+        scores = self._policy.pool_scores(batch.contexts[:, self._columns], ids, features)
         return choosing.drawn(scores, offered, batch.slots)
 
     def doubts(self) -> list[str]:
@@ -204,7 +202,7 @@ def origin_of(log: Log) -> Origin:
     """What a policy trained on `log` must remember in order to be used on the right inputs."""
     context, arm = map(meaning, _encoders_of(log))
     head = next(iter(log)).take(slice(256))
-    given = head.contexts[:, int("" in log.feature_names) :]  # without a constant that the reader added
+    given = head.contexts[:, _own_columns(log)]
     content = b"".join(column.tobytes() for column in (np.sort(given), head.rewards, head.propensities))
     digest = hashlib.sha256(content + "\n".join(head.arm_ids[arm] for arm in head.arms).encode())
     stated = log.options.settings and log.options.settings.features
@@ -213,20 +211,43 @@ def origin_of(log: Log) -> Origin:
         context_encoding=context,
         arm_encoding=arm if log.arm_dim else "",
         log_digest=digest.hexdigest()[:16],
-        arm_columns=tuple(log.arm_names) if log.options.arms_table is not None and not arm else (),
+        arm_columns=_arm_columns(log),
         context_schema=log.schema or (stated and stated.context) or None,
         arm_schema=(log.arm_schema or (stated and stated.arm) or None) if log.arm_dim else None,
     )
 
 
-def _places(wanted: Sequence[str], present: Sequence[str], log: Log) -> slice | list[int]:
-    """Where the log has the policy's columns, if both know them by name."""
-    if not (wanted and present):
-        return _ALL
-    names = [name.casefold() for name in present]
-    for missing in (name for name in wanted if name.casefold() not in names):
-        raise InputError(f"the policy needs the feature column {missing!r}, which {log.name} lacks")
-    return [names.index(name.casefold()) for name in wanted]
+def _own_columns(log: Log) -> slice:
+    """Without a constant that the reader added."""
+    return slice(int("" in log.feature_names), None)
+
+
+def _arm_columns(log: Log) -> tuple[str, ...]:
+    is_table = log.options.arms_table is not None and not meaning(_encoders_of(log)[1])
+    return tuple(log.arm_names) if is_table else ()
+
+
+def _places(
+    what: str, context: Sequence[str] | int, arm: Sequence[str] | int, log: Log
+) -> tuple[_Places, _Places]:
+    """Where the log has the context and arm features that a model takes, given their names or number."""
+
+    def find(side: str, wanted: Sequence[str] | int, present: Sequence[str], width: int) -> _Places:
+        if present and not isinstance(wanted, int):
+            names = [name.casefold() for name in present]
+            for missing in (name for name in wanted if name.casefold() not in names):
+                raise InputError(f"{what} needs the feature column {missing!r}, which {log.name} lacks")
+            return [names.index(name.casefold()) for name in wanted]
+        count = wanted if isinstance(wanted, int) else len(wanted)
+        if "" in present and count == width - 1:
+            return slice(1, None)
+        if count and width and count != width:
+            raise InputError(f"{what} takes {count} {side} features, and {log.name} has {width}")
+        return slice(None)
+
+    return find("context", context, log.feature_names, log.context_dim), find(
+        "arm", arm, _arm_columns(log), log.arm_dim
+    )
 
 
 def _encoders_of(log: Log) -> tuple[Encoder | None, Encoder | None]:
@@ -243,10 +264,3 @@ def _only_numbered(frame: object, ids: list[str]) -> bool:
 
 def _live_ids(batch: Batch) -> list[str]:
     return [batch.arm_ids[arm] for arm in batch.live.arms.tolist()]
-
-
-def _check_sizes(what: str, context_dim: int, arm_dim: int, log: Log) -> None:
-    if context_dim != log.context_dim:
-        raise InputError(f"{what} takes {context_dim} context features, and {log.name} has {log.context_dim}")
-    if arm_dim and log.arm_dim and arm_dim != log.arm_dim:
-        raise InputError(f"{what} takes {arm_dim} arm features, and {log.name} has {log.arm_dim}")

@@ -2,6 +2,7 @@ import importlib
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,3 +155,9 @@ def test_fit_names_a_text_column(tmp_path, monkeypatch, cell, arm_cell, cause):
     (tmp_path / "arms.csv").write_text(f"arm,colour\na,{arm_cell}\n")
     command = ["features", "fit", "log.csv", "--arms-table", "arms.csv", "--out", "f"]
     assert cause in CliRunner().invoke(main, command).stderr
+
+
+def test_a_file_that_the_first_release_wrote_means_what_it_did():
+    features = load_conjoint(Path(__file__).with_name("released") / "features-1.npz")
+    assert (features.digest, features.users.names) == ("4c9a6ebcd0d1c5fb", ())
+    np.testing.assert_allclose(features.users.transform([[1, 2, 3]]), [[1, 0.9999829033, 1.70966914e-05]])

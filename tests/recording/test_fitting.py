@@ -2,9 +2,10 @@
 
 import numpy as np
 from click.testing import CliRunner
+from structlog.testing import capture_logs
 
 from banditstream.cli import main
-from tests.recording.folders import click, read, visit, write
+from tests.recording.folders import click, read, run, visit, write
 
 
 def test_a_nested_field_that_first_occurs_late_reaches_the_model(tmp_path, monkeypatch):
@@ -21,3 +22,16 @@ def test_a_nested_field_that_first_occurs_late_reaches_the_model(tmp_path, monke
     result = CliRunner().invoke(main, ["replay", str(folder), "--out", str(tmp_path / "out")])
     assert 'visitor.phone = "boolean"\n\n[features.arm]\nnew = "boolean"' in result.stderr
     assert np.mean([each["rewards"][0] for each in read(tmp_path / "out/outcomes.jsonl")[-200:]]) > 0.9
+
+
+def test_the_engine_names_what_a_stated_schema_drops(tmp_path):
+    visits = [visit(n, n, context={"device": "Phone", "age": 3}) for n in range(150)]
+    schema = {"device": ["phone"], "plan": "hashed"}
+    with capture_logs() as logged:
+        run(
+            write(tmp_path / "recording", impressions=visits),
+            features={"context": schema},
+            model={"context_dim": None},
+        )
+    named = sorted(f"{each['field']} {each.get('label', '')}".strip() for each in logged)
+    assert named == ["age", "device Phone", "plan"]

@@ -5,14 +5,17 @@ import json
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from banditstream.cli import main
 from banditstream.errors import InputError
 from banditstream.offline.evaluation import evaluate
 from banditstream.offline.logs import LogOptions, open_log
 from banditstream.settings import parse_settings
 from tests import needs
+from tests.deployment import Deployment
 
 TEA, JUICE, COLA = (
     {"_tag": name, "i": {"constant": 1, "id": name}, "j": [{"hot": hot}, {"_note": "x"}]}
@@ -242,3 +245,23 @@ def test_fields_that_differ_for_one_action_are_the_candidates_features_for_that_
     assert (log.candidate_names, starts.tolist()) == (["", "score"], [0, 2, 4])
     assert [batch.arm_ids[arm] for arm in batch.pools.arms[places]] == ["juice", "tea"] * 2
     assert batch.candidate_features[places, 1].tolist() == [-1, 1, 1, 1]
+
+
+def test_dsjson_is_imported_into_a_deployment(kafka, tmp_path):
+    path = opened(tmp_path, [event(), event((1, 2), 0, weather="rain")]).paths[0]
+    features = {"context": {"Env": {"weather": ["sun", "rain"]}}, "arm": {"j": {"hot": "boolean"}}}
+    with Deployment(
+        kafka, tmp_path, 1, features=features, model={"context_dim": 3, "arm_dim": 2}
+    ) as deployment:
+        command = [
+            "--config",
+            str(deployment.config),
+            "model",
+            "import",
+            str(path),
+            "--format",
+            "dsjson",
+            "--json",
+        ]
+        written = json.loads(CliRunner().invoke(main, command).stdout)
+    assert (written["arms"], written["outcomes"]) == (2, 2)

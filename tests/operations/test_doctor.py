@@ -67,8 +67,8 @@ def test_good_events_draw_no_complaint():
         ({"impressions": visits(user=None)}, "warning", "stable user id"),
         ({"impressions": visits(candidates=["z"])}, "warning", "no candidate"),
         ({"impressions": visits(ts=NOW - 3_600_000)}, "fault", "typically 3,600 s old"),
-        ({"impressions": visits(ts=NOW + 60_000), "clicks": [{"id": "x"}]}, "warning", "60 s ahead"),
-        ({"clicks": [{"id": 1, "ts": NOW - 60_000}]}, "warning", "before their impressions"),
+        ({"impressions": visits(ts=NOW + 90_000), "clicks": [{"id": "x"}]}, "warning", "90 s ahead"),
+        ({"clicks": [{"id": 1, "ts": NOW - 90_000}]}, "warning", "before their impressions"),
         ({"clicks": [{"id": 1, "reward": "yes"}]}, "fault", "reward: Expected"),
         ({"clicks": []}, "warning", "clicks is empty"),
     ],
@@ -156,6 +156,8 @@ def test_a_deployment_is_followed_from_no_topics_to_lost_state(kafka, tmp_path):
         deployment.configure(model={"context_dim": 3})
         assert "the stored model has context_dim 2" in doctor(config)["fault"]
         deployment.configure(model=model, kafka={"group_id": f"{group}-renamed"})
-        deployment.produce("clicks", [{"id": n} for n in range(50)], "murmur2_random")
-        faults = doctor(config)["fault"]
-        assert "clicks cannot be joined" in faults and "has no worker's offset" in faults
+        deployment.produce(
+            "impressions", [("one user", visit) for visit in visits(ts=int(time.time() * 1000))]
+        )
+        found = doctor(config)
+        assert "pass them on" in found["ok"] and "has no worker's offset" in found["fault"]

@@ -5,9 +5,9 @@ import time
 
 import orjson
 import pytest
-from confluent_kafka import TopicPartition
 
 from tests.worker.live import Site, metrics
+from tests.worker.test_damage import cut
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_it_says_what_it_cannot_reach(site):
     site.drain()
     worker.stop()
     learned, (end,) = site.learned(), site.ends("lessons").values()
-    site.admin.delete_records([TopicPartition(site.topic("lessons"), 0, end)]).popitem()[1].result()
+    cut(site, "lessons")
     refused = site.run("model", "forget", "--since", began)
     assert (
         refused.returncode == 1 and "cannot be taken out" in refused.log and site.ends("lessons") == {0: end}

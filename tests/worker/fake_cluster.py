@@ -116,9 +116,9 @@ class Link:
     def partition_counts(self):
         return {role: len(logs) for role, logs in self.cluster.logs.items()}
 
-    def ask_counts(self, roles):
-        counts = [len(self.cluster.logs[role]) for role in roles]
-        return lambda wait_s: counts
+    def ask_count(self, role):
+        count = len(self.cluster.logs[role])
+        return lambda wait_s: count
 
     def assignment(self, wait_s=0):
         cluster = self.cluster

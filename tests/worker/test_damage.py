@@ -2,7 +2,7 @@
 
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
-from confluent_kafka.admin import ConfigResource
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from banditstream.kafka import clients, topics
 from tests.worker.live import metrics, refusal
@@ -15,11 +15,20 @@ def run_and_stop(site, visits=200):
     worker.stop()
 
 
-def cut(site, role):
+def cut(site, role, before=None):
     """As retention would: remove all that the topic holds."""
-    ends = [TopicPartition(site.topic(role), *end) for end in site.ends(role).items()]
+    ends = [TopicPartition(site.topic(role), *end) for end in (before or site.ends(role)).items()]
     for future in site.admin.delete_records(ends).values():
         future.result()
+
+
+def reconfigure(site, role, config):
+    changes = [ConfigEntry(*each, incremental_operation=AlterConfigOpType.SET) for each in config.items()]
+    futures = site.admin.incremental_alter_configs(
+        [ConfigResource("topic", site.topic(role), incremental_configs=changes)]
+    )
+    for future in futures.values():
+        future.result(60)
 
 
 def test_a_restore_ends_when_the_logs_end_in_aborts_markers_or_gaps(site):
@@ -74,14 +83,10 @@ def test_arms_that_their_topic_has_lost_keep_their_place_and_what_they_learned(s
     if damage != "retention":
         site.produce("arms", [(arm, b"{") for arm in site.pool])
     # As retention or compaction would: only the malformed records are left, if any.
-    site.admin.alter_configs(
-        [ConfigResource("topic", site.topic("arms"), {"cleanup.policy": "delete"})]
-    ).popitem()[1].result()
+    reconfigure(site, "arms", {"cleanup.policy": "delete"})
     assert "cleanup.policy=delete" in refusal(site.worker())
-    site.admin.delete_records([TopicPartition(site.topic("arms"), 0, 20)]).popitem()[1].result()
-    site.admin.alter_configs(
-        [ConfigResource("topic", site.topic("arms"), {"cleanup.policy": "compact"})]
-    ).popitem()[1].result()
+    cut(site, "arms", {0: 20})
+    reconfigure(site, "arms", {"cleanup.policy": "compact"})
     site.ready_worker()
     site.produce("impressions", [{"id": "probe", "context": [1] * 6, "slots": 20}])
     assert sorted(site.read("decisions", 201), key=lambda each: len(each["arms"]))[-1]["pool_size"] == 20
@@ -94,7 +99,7 @@ def test_arms_that_their_topic_has_lost_keep_their_place_and_what_they_learned(s
 def test_huge_records_do_not_stop_a_worker_on_topics_with_the_stock_limit(site):
     stock = {"max.message.bytes": "1048588"}
     for role in ("decisions", "outcomes", "dead_letters", "relay", "lessons"):
-        site.admin.alter_configs([ConfigResource("topic", site.topic(role), stock)]).popitem()[1].result()
+        reconfigure(site, role, stock)
     site.configure(model={"context_dim": None}, features={"context": {"a": "number"}})
     growing = b'{"id": "grows", "context": {"a": 1, "b": [%b]}}' % b",".join([b"1e15"] * 100_000)
     site.produce(

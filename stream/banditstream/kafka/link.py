@@ -12,7 +12,6 @@ from confluent_kafka import (
     IsolationLevel,
     KafkaError,
     KafkaException,
-    TopicCollection,
     TopicPartition,
 )
 from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
@@ -20,7 +19,7 @@ from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 from banditstream.errors import ClusterError, SettingsError
 from banditstream.formats.records import Outgoing
 from banditstream.kafka import clients
-from banditstream.kafka.groups import GroupOffsets
+from banditstream.kafka.lookups import Lookups
 from banditstream.kafka.ports import Answer, Assignment, Commit, Interrupted
 from banditstream.kafka.reader import KafkaReader
 from banditstream.kafka.topics import ROLES
@@ -48,7 +47,7 @@ class KafkaLink:
         self._admin = clients.admin(kafka)
         self._transactions = Transactions(kafka, stopping, name)
         self._readers: dict[tuple[Role, str], KafkaReader] = {}
-        self._offsets = GroupOffsets(kafka)
+        self._lookups = Lookups(kafka)
         self._group: Consumer | None = None
         self._assignment: Assignment | None = None
         self._epoch = 0
@@ -80,21 +79,8 @@ class KafkaLink:
                 self._admin.poll(0)  # logs librdkafka's reason, such as a refused password
         raise Interrupted(cause)
 
-    def ask_counts(self, roles: Sequence[Role]) -> Answer[list[int]]:
-        topics = TopicCollection([self._kafka.topic(role) for role in roles])
-        futures = self._admin.describe_topics(topics, request_timeout=_TIMEOUT_S).values()
-
-        def answer(wait_s: float) -> list[int] | None:
-            if wait(futures, wait_s).not_done:
-                return None
-            try:
-                return [len(future.result().partitions) for future in futures]
-            except KafkaException as error:
-                if error.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
-                    return [0]
-                raise Interrupted(clients.unreachable(self._kafka, error)) from None
-
-        return answer
+    def ask_count(self, role: Role) -> Answer[int]:
+        return self._lookups.ask_count(role)
 
     def assignment(self, wait_s: float = 0) -> Assignment | None:
         try:
@@ -145,11 +131,11 @@ class KafkaLink:
         self._assignment = None
 
     def committed(self, role: Role, partitions: Sequence[int], stable: bool) -> dict[int, Commit] | None:
-        found = self._offsets.read({role: partitions}, stable)
+        found = self._lookups.committed({role: partitions}, stable)
         return None if found is None else {each.partition: each for each in found}
 
     def ask_committed(self, wanted: Mapping[Role, Sequence[int]]) -> Answer[list[Commit]]:
-        return self._offsets.ask(wanted)
+        return self._lookups.ask_committed(wanted)
 
     def ask_offsets(
         self, role: Role, partitions: Sequence[int], end: bool, stable: bool = False
@@ -196,7 +182,7 @@ class KafkaLink:
                 self._group.close()
         for reader in self._readers.values():
             reader.close()
-        self._offsets.close()
+        self._lookups.close()
         self._transactions.close()
 
     def _leave(self, group: Consumer) -> None:

@@ -59,8 +59,8 @@ class Link(Protocol):
     def partition_counts(self) -> dict[Role, int]:
         """Raises `ClusterError` when a topic does not exist."""
 
-    def ask_counts(self, roles: Sequence[Role]) -> Answer[list[int]]:
-        """Ask how many partitions these topics have. The answer is [0] if one does not exist."""
+    def ask_count(self, role: Role) -> Answer[int]:
+        """Ask how many partitions a topic has. The answer is 0 if it does not exist."""
 
     def assignment(self, wait_s: float = 0) -> Assignment | None:
         """Take part in the group. None during a rebalance."""

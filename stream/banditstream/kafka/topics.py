@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, get_args
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
@@ -165,6 +165,10 @@ def check_for_worker(settings: Settings) -> int:
 
 def _configs(admin: AdminClient, names: list[str]) -> list[dict[str, str]]:
     """Each topic's settings, or none where they cannot be read."""
+    with suppress(KafkaException):
+        cluster = admin.list_topics(names[0], timeout=_ANSWER_S)
+        if cluster.controller_id not in cluster.brokers:  # as in the embedded broker: it never answers
+            return [{} for _ in names]
     resources = [ConfigResource(ResourceType.TOPIC, name) for name in names]
     futures = admin.describe_configs(resources, request_timeout=_ANSWER_S)
     return [

@@ -136,10 +136,10 @@ class Watch:
     def _ask_ends(self, role: Role, now_ms: int) -> None:
         """They count only if the topic has had no other partitions."""
         count, clock_ms = len(self.inputs[role].clocks), int(self.inputs[role].clocks.max())
-        counted, ends = self._link.ask_counts([role]), self._link.ask_offsets(role, range(count), end=True)
+        counted, ends = self._link.ask_count(role), self._link.ask_offsets(role, range(count), end=True)
 
         def answer(wait_s: float) -> dict[int, int] | None:
-            return None if (found := counted(wait_s)) is None else ends(wait_s) if found == [count] else {}
+            return None if (found := counted(wait_s)) is None else ends(wait_s) if found == count else {}
 
         def use(offsets: dict[int, int]) -> None:
             if not offsets:

@@ -5,13 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from banditstream.inference import load_policy
+    from banditstream.inference.wide_bandit import Visit, WideBandit
     from banditstream.model import LinUCB
     from banditstream.sidecar import RelativeCtr
 
-__all__ = ["LinUCB", "RelativeCtr", "load_policy"]
+__all__ = ["LinUCB", "RelativeCtr", "Visit", "WideBandit", "load_policy"]
 
 # Importing numba takes longer than `banditstream --help` may, so each name loads on first use.
-_HOMES = {"LinUCB": "model", "RelativeCtr": "sidecar", "load_policy": "inference"}
+_HOMES = {
+    "LinUCB": "model",
+    "RelativeCtr": "sidecar",
+    "load_policy": "inference",
+    "Visit": "inference.wide_bandit",
+    "WideBandit": "inference.wide_bandit",
+}
 
 
 def __getattr__(name: str) -> Any:

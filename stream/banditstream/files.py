@@ -17,7 +17,7 @@ import numpy as np
 from banditstream.errors import InputError
 
 # Each kind of NumPy archive that banditstream writes, and the member that only it has.
-_MARKS = {"model": "rows.npy", "policy": "banditnet.npy", "features": "conjoint_version.npy"}
+_MARKS = {"model": "header.npy", "policy": "banditnet.npy", "features": "conjoint_version.npy"}
 _ZIP_START = b"PK\x03\x04"
 
 

@@ -37,6 +37,13 @@ class Shown(Struct, gc=False):
             raise ValueError("names an arm twice")
 
 
+class Candidate(Struct, gc=False):
+    """An arm with the features that it has for one request."""
+
+    id: Id
+    features: Features | None = None
+
+
 class Impression(Struct, gc=False):
     id: Id
     user: int | Annotated[str, Meta(max_length=256)] | None = None

@@ -10,31 +10,17 @@ No kernel allocates or checks an index.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from numba import njit
 
-from banditstream.arrays import Floats, Ints, Mask
-from banditstream.formats.decisions import DEPLOY, HOLDOUT, LEARN, SHADOW
+from banditstream.arrays import Floats, Hashes, Ints, Mask
+from banditstream.formats.decisions import CONTROL, DEPLOY, HOLDOUT, LEARN, SHADOW
 from banditstream.model import lanes
+from banditstream.model.compiling import entry, helper, inline
 from banditstream.model.lanes import WIDTH, broadcast, fma, load, spread, store
-from banditstream.model.spec import Choices, Requests
+from banditstream.model.spec import Choices, Requests, Visits
 from banditstream.model.statistics import LIMIT
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def _compiler(**options: bool) -> Callable[[_Function], _Function]:
-    # Without numba's runtime (`_nrt`), passing an array to a helper costs no reference counting.
-    compile_with = cast(Any, njit)(error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)
-    return cast(Callable[[_Function], _Function], compile_with)
-
-
-_entry = _compiler(cache=True)
-_helper = _compiler(no_cpython_wrapper=True)
-_inline = _compiler(no_cpython_wrapper=True, forceinline=True)
 
 # The state is one array, because each array argument costs more than scoring an event. Its header:
 DIM, SHARED_DIM, ARMS, ALPHA, ROOM, SEED, DRAWS = range(7)  # ROOM: updates left until a refactor
@@ -68,12 +54,12 @@ class State(NamedTuple):
     work: Floats
 
 
-@_inline
+@inline
 def _pad(count: int) -> int:
     return (count + WIDTH - 1) & -WIDTH
 
 
-@_inline
+@inline
 def bounds(dim: int, shared_dim: int, arms: int) -> tuple[int, ...]:
     """Where each array of `State` ends."""
     padded, shared = (arms + WIDTH - 1) & -WIDTH, (dim * shared_dim + WIDTH - 1) & -WIDTH
@@ -88,7 +74,7 @@ def bounds(dim: int, shared_dim: int, arms: int) -> tuple[int, ...]:
     return table, inverses, features, covariance, covariance + shared, credit, means, variances, work
 
 
-@_inline
+@inline
 def _open(state: Floats) -> State:
     dim, shared_dim, arms = int(state[DIM]), int(state[SHARED_DIM]), int(state[ARMS])
     a, b, c, d, e, f, g, h, i = bounds(dim, shared_dim, arms)
@@ -102,51 +88,51 @@ def _open(state: Floats) -> State:
 # Scoring. `x` is flat, with the event's context at `at`. Variances are kept halved until `_rank`.
 
 
-@_inline
+@inline
 def _score_block(s: State, block: int, x: Floats, at: int, row: int) -> None:
     theta = block * s.block_size + WIDTH
-    entry = theta + WIDTH * s.dim
+    cell = theta + WIDTH * s.dim
     mean, half = load(s.table, theta - WIDTH), spread(0.0)
     for i in range(s.dim):
         value = broadcast(x, at + i)
         mean = fma(load(s.table, theta + WIDTH * i), value, mean)
-        inner = spread(0.5) * load(s.table, entry + WIDTH * i) * value
+        inner = spread(0.5) * load(s.table, cell + WIDTH * i) * value
         for j in range(i):
-            inner = fma(load(s.table, entry + WIDTH * j), broadcast(x, at + j), inner)
+            inner = fma(load(s.table, cell + WIDTH * j), broadcast(x, at + j), inner)
         half = fma(inner, value, half)
-        entry += WIDTH * (i + 1)
+        cell += WIDTH * (i + 1)
     store(s.means, row * s.padded + WIDTH * block, mean)
     store(s.variances, row * s.padded + WIDTH * block, half)
 
 
-@_inline
+@inline
 def _score_tile(s: State, block: int, x: Floats, at: int) -> None:
     """`_score_block` for eight events at once, into rows 0 to 7, reading the table only once."""
     theta = block * s.block_size + WIDTH
-    entry = theta + WIDTH * s.dim
+    cell = theta + WIDTH * s.dim
     zeros = lanes.repeat(spread(0.0))
     mean, half = lanes.repeat(load(s.table, theta - WIDTH)), zeros
     for i in range(s.dim):
         mean = lanes.tile_fma(x, at + i, s.dim, lanes.repeat(load(s.table, theta + WIDTH * i)), mean)
     lanes.store_tile(s.means, WIDTH * block, s.padded, mean)
     for i in range(s.dim):
-        diagonal = lanes.repeat(spread(0.5) * load(s.table, entry + WIDTH * i))
+        diagonal = lanes.repeat(spread(0.5) * load(s.table, cell + WIDTH * i))
         inner = lanes.tile_fma(x, at + i, s.dim, diagonal, zeros)
         for j in range(i):
-            inner = lanes.tile_fma(x, at + j, s.dim, lanes.repeat(load(s.table, entry + WIDTH * j)), inner)
+            inner = lanes.tile_fma(x, at + j, s.dim, lanes.repeat(load(s.table, cell + WIDTH * j)), inner)
         half = lanes.tile_fma(x, at + i, s.dim, inner, half)
-        entry += WIDTH * (i + 1)
+        cell += WIDTH * (i + 1)
     lanes.store_tile(s.variances, WIDTH * block, s.padded, half)
 
 
-@_helper
+@helper
 def _score_eight(state: Floats, x: Floats, at: int, first_block: int, end_block: int) -> None:
     s = _open(state)
     for block in range(first_block, end_block):
         _score_tile(s, block, x, at)
 
 
-@_helper
+@helper
 def _score_one(state: Floats, x: Floats, at: int, candidates: Ints, first: int, count: int) -> None:
     """One event into `_OWN_ROW`: its `count` candidates in their order, or the pool if there are none."""
     s = _open(state)
@@ -161,7 +147,7 @@ def _score_one(state: Floats, x: Floats, at: int, candidates: Ints, first: int, 
         s.variances[own + i] = s.variances[spare + candidates[first + i]] if i < count else 0.0
 
 
-@_inline
+@inline
 def _score(s: State, x: Floats, event: int, tile: int, starts: Ints, candidates: Ints) -> tuple[int, int]:
     """Score an event of a batch. `tile` is the first of the eight events already scored.
 
@@ -180,7 +166,7 @@ def _score(s: State, x: Floats, event: int, tile: int, starts: Ints, candidates:
 # Picking
 
 
-@_inline
+@inline
 def _uniform(key: np.uint64, draw: int) -> float:
     """Draw number `draw` of the SplitMix64 stream that starts at `key`, in [0, 1)."""
     z = key + np.uint64(draw + 1) * np.uint64(0x9E3779B97F4A7C15)
@@ -189,14 +175,14 @@ def _uniform(key: np.uint64, draw: int) -> float:
     return float(np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53)
 
 
-@_inline
+@inline
 def _next_uniform(header: Floats) -> float:
     header[DRAWS] += 1
     return _uniform(np.uint64(np.int64(header[SEED])), int(header[DRAWS]))
 
 
-@_inline
-def _rank(s: State, row: int, count: int, alpha: float, scores: Floats) -> None:
+@inline
+def _rank(s: "State | Estimates", row: int, count: int, alpha: float, scores: Floats) -> None:
     """Mean + alpha × width, rounded to 37 bits so that rounding error does not split a tie."""
     for at in range(0, count, WIDTH):
         score = load(s.means, row + at)
@@ -207,7 +193,7 @@ def _rank(s: State, row: int, count: int, alpha: float, scores: Floats) -> None:
         store(scores, at, coarse - (coarse - score))
 
 
-@_inline
+@inline
 def _standing(scores: Floats, count: int, score: float) -> tuple[int, int]:
     """How many scores are above this one, and how many equal it."""
     higher = tied = 0
@@ -217,7 +203,7 @@ def _standing(scores: Floats, count: int, score: float) -> tuple[int, int]:
     return higher, tied
 
 
-@_inline
+@inline
 def _pick(scores: Floats, count: int, draw: float) -> int:
     """The position of the highest score; `draw` in [0, 1) chooses among ties."""
     top = load(scores, 0)
@@ -237,7 +223,7 @@ def _pick(scores: Floats, count: int, draw: float) -> int:
     return 0
 
 
-@_inline
+@inline
 def _ranked_chance(scores: Floats, count: int, position: int, slot: int) -> float:
     """The probability that ranking by score, with ties in random order, puts `position` in `slot`."""
     higher, tied = _standing(scores, count, scores[position])
@@ -247,42 +233,42 @@ def _ranked_chance(scores: Floats, count: int, position: int, slot: int) -> floa
 # Rank-one updates. A vector here is `dim` Lanes in `work`: one d-vector for each arm of a block.
 
 
-@_inline
+@inline
 def _vectors(s: State) -> tuple[int, int, int, int]:
     first, size = s.padded + 2 * len(s.beta), WIDTH * s.dim
     return first, first + size, first + 2 * size, first + 3 * size
 
 
-@_inline
+@inline
 def _multiply(s: State, blocks: Floats, block: int, vector: int, product: int) -> None:
     """The block's symmetric matrices times a vector."""
-    entry = block * s.block_size + WIDTH * (1 + s.dim)
+    cell = block * s.block_size + WIDTH * (1 + s.dim)
     for i in range(s.dim):
         value = load(s.work, vector + WIDTH * i)
-        row = load(blocks, entry + WIDTH * i) * value
+        row = load(blocks, cell + WIDTH * i) * value
         for j in range(0, WIDTH * i, WIDTH):
-            element = load(blocks, entry + j)
+            element = load(blocks, cell + j)
             row = fma(element, load(s.work, vector + j), row)
             store(s.work, product + j, fma(element, value, load(s.work, product + j)))
         store(s.work, product + WIDTH * i, row)
-        entry += WIDTH * (i + 1)
+        cell += WIDTH * (i + 1)
 
 
-@_inline
+@inline
 def _downdate(s: State, blocks: Floats, block: int, vector: int, scale: float, step: float) -> None:
     """With h the vector: the block's matrices lose scale × hhᵀ, and its vectors gain step × h."""
     theta = block * s.block_size + WIDTH
-    entry = theta + WIDTH * s.dim
+    cell = theta + WIDTH * s.dim
     for i in range(0, WIDTH * s.dim, WIDTH):
         value = load(s.work, vector + i)
         store(blocks, theta + i, fma(spread(step), value, load(blocks, theta + i)))
         value = value * spread(-scale)
         for j in range(0, i + WIDTH, WIDTH):
-            store(blocks, entry + j, fma(value, load(s.work, vector + j), load(blocks, entry + j)))
-        entry += i + WIDTH
+            store(blocks, cell + j, fma(value, load(s.work, vector + j), load(blocks, cell + j)))
+        cell += i + WIDTH
 
 
-@_inline
+@inline
 def _project(s: State, blocks: Floats, arm: int, x: Floats, at: int) -> tuple[float, float]:
     """Put x, and the arm's matrix times x, in its lane of the first two vectors, with zeros elsewhere.
 
@@ -300,7 +286,7 @@ def _project(s: State, blocks: Floats, arm: int, x: Floats, at: int) -> tuple[fl
     return lanes.total(quadratic), lanes.total(linear)
 
 
-@_inline
+@inline
 def _contract(s: State, block: int, shared: Floats, at: int) -> Any:
     """The product of each arm's v with `shared_dim` numbers of `shared`."""
     product = spread(0.0)
@@ -311,7 +297,7 @@ def _contract(s: State, block: int, shared: Floats, at: int) -> Any:
     return product
 
 
-@_helper
+@helper
 def _rebuild(state: Floats, block: int) -> None:
     """A hybrid block's table from scratch: θ = C(b + βv) and Q = C + CPC, with P = (I ⊗ v)ᵀS(I ⊗ v)."""
     s = _open(state)
@@ -333,17 +319,17 @@ def _rebuild(state: Floats, block: int) -> None:
                 element = fma(inner, load(s.features, WIDTH * (block * s.shared_dim + k)), element)
             store(s.work, vector + WIDTH * j, element)
         _multiply(s, s.inverses, block, vector, square + size * i)
-    entry = start + size
+    cell = start + size
     for i in range(s.dim):
         for j in range(s.dim):
             store(s.work, vector + WIDTH * j, load(s.work, square + size * j + WIDTH * i))
         _multiply(s, s.inverses, block, vector, product)
         for j in range(0, WIDTH * (i + 1), WIDTH):
-            store(s.table, entry + j, load(s.inverses, entry + j) + load(s.work, product + j))
-        entry += WIDTH * (i + 1)
+            store(s.table, cell + j, load(s.inverses, cell + j) + load(s.work, product + j))
+        cell += WIDTH * (i + 1)
 
 
-@_inline
+@inline
 def _freshen(s: State, candidates: Ints, first: int, count: int) -> None:
     """Bring the table up to date for these candidates, or for the pool if there are none."""
     if s.shared_dim:
@@ -354,7 +340,7 @@ def _freshen(s: State, candidates: Ints, first: int, count: int) -> None:
             s.credit[block] = _CREDIT
 
 
-@_inline
+@inline
 def _update_hybrid(s: State, arm: int, x: Floats, at: int, reward: float) -> float:
     masked, u, vector, h = _vectors(s)
     size, own, lane = len(s.beta), arm // WIDTH, arm % WIDTH
@@ -398,7 +384,7 @@ def _update_hybrid(s: State, arm: int, x: Floats, at: int, reward: float) -> flo
     return spread_of_reward
 
 
-@_helper
+@helper
 def _update(state: Floats, arm: int, x: Floats, at: int, reward: float) -> None:
     """Take in one outcome by Sherman-Morrison, or leave ROOM negative to ask for a refactor."""
     state[ROOM] -= 1
@@ -420,7 +406,7 @@ def _update(state: Floats, arm: int, x: Floats, at: int, reward: float) -> None:
 # The library's entry points
 
 
-@_inline
+@inline
 def _magnitude(x: Floats) -> float:
     """Σ|x|, which is NaN if any of them is."""
     magnitude = 0.0
@@ -429,7 +415,7 @@ def _magnitude(x: Floats) -> float:
     return magnitude
 
 
-@_entry
+@entry
 def choose_one(state: Floats, x: Floats, candidates: Ints) -> int:
     """The chosen arm, or -1 if the state needs a refactor or the context needs a closer look."""
     if state[ROOM] < 0 or not 0 < _magnitude(x) <= LIMIT:
@@ -443,7 +429,7 @@ def choose_one(state: Floats, x: Floats, candidates: Ints) -> int:
     return int(candidates[position]) if len(candidates) else position
 
 
-@_entry
+@entry
 def learn_one(state: Floats, journal: Floats, line: int, x: Floats, arm: int, reward: float) -> bool:
     """Learn, and write x, arm and reward on a line of the journal. False, with no change, if unsure."""
     if not _magnitude(x) + abs(reward) <= LIMIT:
@@ -455,13 +441,13 @@ def learn_one(state: Floats, journal: Floats, line: int, x: Floats, arm: int, re
     return True
 
 
-@_entry
+@entry
 def learn_many(state: Floats, x: Floats, arms: Ints, rewards: Floats) -> None:
     for event in range(len(arms)):
         _update(state, arms[event], x, event * int(state[DIM]), rewards[event])
 
 
-@_entry
+@entry
 def choose_many(state: Floats, x: Floats, starts: Ints, candidates: Ints, chosen: Ints) -> None:
     s, tile = _open(state), _NO_TILE
     for event in range(len(chosen)):
@@ -475,7 +461,7 @@ def choose_many(state: Floats, x: Floats, starts: Ints, candidates: Ints, chosen
         chosen[event] = candidates[starts[event] + position] if listed else position
 
 
-@_entry
+@entry
 def score_many(state: Floats, x: Floats, nobody: Ints, means: Floats, widths: Floats) -> None:
     """Fill (events, arms) matrices. `nobody` is an empty array."""
     s, tile = _open(state), _NO_TILE
@@ -509,14 +495,14 @@ class Walked(NamedTuple):
     greedy_logged_probabilities: Floats
 
 
-@_inline
+@inline
 def _chance(scores: Floats, count: int, position: int, pick: int, random_ties: bool) -> float:
     if position < 0:
         return 0.0
     return _ranked_chance(scores, count, position, _ZERO) if random_ties else 1.0 * (position == pick)
 
 
-@_entry
+@entry
 def walk_log(
     state: Floats, log: LoggedEvents, first: int, epsilon: float, random_ties: bool, out: Walked
 ) -> int:
@@ -571,19 +557,29 @@ class Mixture(NamedTuple):
     deploy: float
     seed: np.uint64
     information: Floats  # what a decision in each slot will teach, relative to a whole observation
+    control: float = 0.0
 
 
-@_helper
-def _win_chances(state: Floats, row: int, count: int, chances: Floats, previous: Floats) -> None:
+class Estimates(NamedTuple):
+    """What choosing needs of either model: padded means and halved variances, and room to work."""
+
+    means: Floats
+    variances: Floats
+    alpha: float
+    deviations: Floats
+    growth: Floats
+
+
+@helper
+def _win_chances(s: Estimates, row: int, count: int, chances: Floats, previous: Floats) -> None:
     """Each arm's chance of the highest draw from N(mean, (alpha × width)²), by numerical integration.
 
     The maximum's mass in each cell of a grid is shared out by the arms' growth in log CDF there.
     """
-    s = _open(state)
     low = high = NEVER
     for i in range(count):
-        deviation = state[ALPHA] * math.sqrt(max(2.0 * s.variances[row + i], 0.0))
-        s.work[i] = deviation = max(deviation, 1e-9 * abs(s.means[row + i]), 1e-150)
+        deviation = s.alpha * math.sqrt(max(2.0 * s.variances[row + i], 0.0))
+        s.deviations[i] = deviation = max(deviation, 1e-9 * abs(s.means[row + i]), 1e-150)
         low = max(low, s.means[row + i] - 3.5 * deviation)
         high = max(high, s.means[row + i] + 4.0 * deviation)
         chances[i] = 0.0
@@ -592,21 +588,21 @@ def _win_chances(state: Floats, row: int, count: int, chances: Floats, previous:
         level = low + (high - low) * (cell / _CELLS) ** 2
         log_cdf = 0.0
         for i in range(count):
-            z = (level - s.means[row + i]) / s.work[i]
+            z = (level - s.means[row + i]) / s.deviations[i]
             own = math.log(0.5 * math.erfc(-z * 0.7071067811865476)) if z < 4.5 else 0.0
-            s.means[_SPARE_ROW * s.padded + i], previous[i] = own - previous[i], own
+            s.growth[i], previous[i] = own - previous[i], own
             log_cdf += own
         if cell and log_cdf > below:
             gained = math.exp(log_cdf) - math.exp(below)
             mass += gained
             for i in range(count):
-                chances[i] += gained * s.means[_SPARE_ROW * s.padded + i] / (log_cdf - below)
+                chances[i] += gained * s.growth[i] / (log_cdf - below)
         below = log_cdf
     for i in range(count):
         chances[i] = chances[i] / mass if mass > 0 else 1.0 / count
 
 
-@_helper
+@helper
 def _sampled_chance(scores: Floats, chances: Floats, count: int, position: int, slot: int) -> float:
     """Like `_ranked_chance`, when the first slot is drawn by `chances` and only the rest are ranked."""
     if slot == 0:
@@ -621,7 +617,7 @@ def _sampled_chance(scores: Floats, chances: Floats, count: int, position: int, 
     return chance
 
 
-@_helper
+@helper
 def _sample(chances: Floats, count: int, draw: float) -> int:
     last = 0
     for i in range(count):
@@ -632,7 +628,7 @@ def _sample(chances: Floats, count: int, draw: float) -> int:
     return last
 
 
-@_helper
+@helper
 def _serve(
     weights: Floats, at: int, candidates: Ints, start: int, listed: int, count: int, out: Floats
 ) -> None:
@@ -645,7 +641,7 @@ def _serve(
         out[i] = NEVER if i >= count else out[i] / mass if mass > 0 else 1.0 / count
 
 
-@_helper
+@helper
 def _shrink(state: Floats, arm: int, x: Floats, at: int, information: float) -> None:
     """Narrow an arm as if by enough visits like x to carry this much information. Means stay."""
     s = _open(state)
@@ -655,7 +651,76 @@ def _shrink(state: Floats, arm: int, x: Floats, at: int, information: float) -> 
         _downdate(s, s.table, arm // WIDTH, _vectors(s)[1], (1.0 - kept) / variance, 0.0)
 
 
-@_entry
+@inline
+def _choose(
+    s: Estimates,
+    row: int,
+    count: int,
+    requests: "Requests | Visits",
+    event: int,
+    served: bool,
+    rule: Mixture,
+    scratch: Floats,
+    out: Choices,
+) -> None:
+    """Fill one request's slots of `out` with positions among its `count` scores, and their propensities.
+
+    Rows 1 to 5 of `scratch` are used. If a policy is `served`, row 4 comes with its chances.
+    """
+    learn_scores, deploy_scores = scratch[1], scratch[2]
+    learn_chances, deploy_chances, left = scratch[3], scratch[4], scratch[5]
+    bucket, key, first = requests.buckets[event], requests.keys[event] ^ rule.seed, out.starts[event]
+
+    # 1. What each bucket would do.
+    _rank(s, row, count, s.alpha, learn_scores)
+    if rule.deploy or bucket >= DEPLOY:
+        _rank(s, row, count, 0.0, deploy_scores)
+    if rule.thompson:
+        _win_chances(s, row, count, learn_chances, left)
+
+    # 2. What this request's bucket does.
+    uniform = bucket == HOLDOUT or (bucket == LEARN and rule.epsilon > 0 and _uniform(key, -1) < rule.epsilon)
+    sampled = rule.thompson if bucket == LEARN else bucket == DEPLOY and served
+    scores = learn_scores if bucket == LEARN else deploy_chances if sampled else deploy_scores
+    if uniform:
+        for i in range(0, count, WIDTH):
+            store(left, i, spread(0.0))
+        for i in range(count, _pad(count)):
+            left[i] = NEVER
+    else:
+        for i in range(0, count, WIDTH):
+            store(left, i, load(scores, i))
+    for slot in range(out.starts[event + 1] - first):
+        if bucket == CONTROL:
+            position = slot
+        elif slot == 0 and sampled and not uniform:
+            position = _sample(
+                learn_chances if bucket == LEARN else deploy_chances, count, _uniform(key, slot)
+            )
+        else:
+            position = _pick(left, count, _uniform(key, slot))
+        left[position] = NEVER
+        out.arms[first + slot] = position
+
+        # 3. The chance of the same over all buckets.
+        if rule.thompson:
+            chance = _sampled_chance(learn_scores, learn_chances, count, position, slot)
+        else:
+            chance = _ranked_chance(learn_scores, count, position, slot)
+        chance = (rule.holdout + rule.learn * rule.epsilon) / count + rule.learn * (1 - rule.epsilon) * chance
+        if rule.deploy and served:
+            chance += rule.deploy * _sampled_chance(deploy_chances, deploy_chances, count, position, slot)
+        elif rule.deploy:
+            chance += rule.deploy * _ranked_chance(deploy_scores, count, position, slot)
+        out.propensities[first + slot] = min(chance + rule.control * (position == slot), 1.0)
+
+
+@inline
+def _information(rule: Mixture, slot: int) -> float:
+    return float(rule.information[min(slot, len(rule.information) - 1)])
+
+
+@entry
 def decide(
     state: Floats, x: Floats, requests: Requests, served: Floats, rule: Mixture, scratch: Floats, out: Choices
 ) -> None:
@@ -663,71 +728,69 @@ def decide(
 
     `scratch` has six padded rows. The first holds each arm's unapplied information between calls.
     """
-    s, tile, alpha = _open(state), _NO_TILE, state[ALPHA]
-    debts, learn_scores, deploy_scores = scratch[0], scratch[1], scratch[2]
-    learn_chances, deploy_chances, left = scratch[3], scratch[4], scratch[5]
+    s, tile, debts = _open(state), _NO_TILE, scratch[0]
+    estimates = Estimates(s.means, s.variances, state[ALPHA], s.work, s.means[_SPARE_ROW * s.padded :])
     for event in range(len(requests.buckets)):
-        bucket, slots, first = requests.buckets[event], requests.slots[event], out.starts[event]
-        key, start = requests.keys[event] ^ rule.seed, requests.candidate_starts[event]
+        first, start = out.starts[event], requests.candidate_starts[event]
         listed = requests.candidate_starts[event + 1] - start
         count = listed if listed else s.arms
-
-        # 1. What each bucket would do.
         row, tile = _score(s, x, event, tile, requests.candidate_starts, requests.candidates)
-        _rank(s, row, count, alpha, learn_scores)
-        if rule.deploy or bucket >= DEPLOY:
-            _rank(s, row, count, 0.0, deploy_scores)
-        if rule.thompson:
-            _win_chances(state, row, count, learn_chances, left)
         if len(served):
-            _serve(served, event * s.arms, requests.candidates, start, listed, count, deploy_chances)
+            _serve(served, event * s.arms, requests.candidates, start, listed, count, scratch[4])
+        _choose(estimates, row, count, requests, event, len(served) > 0, rule, scratch, out)
 
-        # 2. What this request's bucket does.
-        uniform = bucket == HOLDOUT or (
-            bucket == LEARN and rule.epsilon > 0 and _uniform(key, -1) < rule.epsilon
-        )
-        sampled = rule.thompson if bucket == LEARN else bucket == DEPLOY and len(served) > 0
-        scores = learn_scores if bucket == LEARN else deploy_chances if sampled else deploy_scores
-        if uniform:
-            for i in range(0, count, WIDTH):
-                store(left, i, spread(0.0))
-            for i in range(count, _pad(count)):
-                left[i] = NEVER
-        else:
-            for i in range(0, count, WIDTH):
-                store(left, i, load(scores, i))
-        for slot in range(slots):
-            if slot == 0 and sampled and not uniform:
-                position = _sample(
-                    learn_chances if bucket == LEARN else deploy_chances, count, _uniform(key, slot)
-                )
-            else:
-                position = _pick(left, count, _uniform(key, slot))
-            left[position] = NEVER
-            out.arms[first + slot] = requests.candidates[start + position] if listed else position
-
-            # 3. The chance of the same over all buckets.
-            if rule.thompson:
-                chance = _sampled_chance(learn_scores, learn_chances, count, position, slot)
-            else:
-                chance = _ranked_chance(learn_scores, count, position, slot)
-            chance = (rule.holdout + rule.learn * rule.epsilon) / count + rule.learn * (
-                1 - rule.epsilon
-            ) * chance
-            if rule.deploy and len(served):
-                chance += rule.deploy * _sampled_chance(deploy_chances, deploy_chances, count, position, slot)
-            elif rule.deploy:
-                chance += rule.deploy * _ranked_chance(deploy_scores, count, position, slot)
-            out.propensities[first + slot] = min(chance, 1.0)
-            if alpha and requests.counted[event] and bucket != SHADOW:
-                information = rule.information[min(slot, len(rule.information) - 1)]
-                debts[out.arms[first + slot]] += 2.0 * s.variances[row + position] * information
-
-        # 4. Open windows narrow the widths of the requests that follow.
-        for slot in range(slots):
-            arm = out.arms[first + slot]
+        # Open windows narrow the widths of the requests that follow.
+        narrows = estimates.alpha and requests.counted[event] and requests.buckets[event] != SHADOW
+        for at in range(first, out.starts[event + 1]):
+            position = out.arms[at]
+            out.arms[at] = requests.candidates[start + position] if listed else position
+            if narrows:
+                debts[out.arms[at]] += 2.0 * s.variances[row + position] * _information(rule, at - first)
+        for at in range(first, out.starts[event + 1]):
+            arm = out.arms[at]
             if debts[arm] > _SHRINK_AT:
                 _shrink(state, arm, x, event * s.dim, debts[arm])
                 debts[arm] = 0.0
                 if event + 1 < tile + WIDTH:
                     _score_eight(state, x, tile * s.dim, arm // WIDTH, arm // WIDTH + 1)
+
+
+@entry
+def decide_scored(
+    scores: Floats,
+    alpha: float,
+    starts: Ints,
+    arms: Hashes,
+    visits: Visits,
+    served: Floats,
+    rule: Mixture,
+    pending: Floats,
+    scratch: Floats,
+    out: Choices,
+) -> None:
+    """As `decide`, from the wide model's three rows of `scores`. `out` gets places in `arms`.
+
+    `served` has a weight for each offer, or is empty. `pending` holds, by the low bits of an arm's hash,
+    the information in decisions that the scores do not know of. `scratch` has nine padded rows.
+    """
+    estimates, mask = (
+        Estimates(scratch[0], scratch[6], alpha, scratch[7], scratch[8]),
+        np.uint64(len(pending) - 1),
+    )
+    for event in range(len(visits.buckets)):
+        start, count = starts[event], starts[event + 1] - starts[event]
+        for i in range(count):
+            own = scores[2, start + i]
+            estimates.means[i] = scores[0, start + i]
+            estimates.variances[i] = (
+                scores[1, start + i] + own / (1 + own * pending[arms[start + i] & mask])
+            ) / 2
+        for i in range(count, _pad(count)):
+            estimates.means[i], estimates.variances[i] = NEVER, 0.0
+        if len(served):
+            _serve(served, start, starts, _ZERO, _ZERO, count, scratch[4])
+        _choose(estimates, _ZERO, count, visits, event, len(served) > 0, rule, scratch, out)
+        for at in range(out.starts[event], out.starts[event + 1]):
+            out.arms[at] += start
+            if visits.counted[event]:
+                pending[arms[out.arms[at]] & mask] += _information(rule, at - out.starts[event])

@@ -18,8 +18,24 @@ MAX_DIM = 2048
 MAX_SHARED = 4096  # the shared block is a square of this side: 128 MB
 
 
+class Checked:
+    """Range checks for a frozen dataclass, which also give each value its plain type."""
+
+    def _whole(self, name: str, least: int, most: int) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, Integral) or not least <= int(value) <= most:
+            raise SettingsError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+        object.__setattr__(self, name, int(value))
+
+    def _number(self, name: str, least: float, most: float) -> None:
+        value = getattr(self, name)
+        if not least <= (float(value) if isinstance(value, Real) else math.nan) <= most:
+            raise SettingsError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+        object.__setattr__(self, name, float(value))
+
+
 @dataclass(frozen=True)
-class ModelSpec:
+class ModelSpec(Checked):
     """A model's shape and settings. `None` for alpha or a ridge means that it tunes itself."""
 
     context_dim: int
@@ -52,18 +68,6 @@ class ModelSpec:
             if len(self.beta_prior) != 2 or not all(0 < part <= 1e15 for part in self.beta_prior):
                 raise SettingsError(f"beta_prior must be two positive numbers, not {self.beta_prior!r}")
             object.__setattr__(self, "beta_prior", tuple(self.beta_prior))
-
-    def _whole(self, name: str, least: int, most: int) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, Integral) or not least <= int(value) <= most:
-            raise SettingsError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
-        object.__setattr__(self, name, int(value))
-
-    def _number(self, name: str, least: float, most: float) -> None:
-        value = getattr(self, name)
-        if not least <= (float(value) if isinstance(value, Real) else math.nan) <= most:
-            raise SettingsError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
-        object.__setattr__(self, name, float(value))
 
     @property
     def tunes_shared_prior(self) -> bool:
@@ -107,6 +111,15 @@ class Requests(NamedTuple):
     candidate_starts: Ints  # request i owns candidates[starts[i]:starts[i + 1]]; none means the whole pool
     candidates: Ints  # distinct pool positions
     deploy_probabilities: Floats | None  # (requests, pool) weights for the deploy bucket's first slot
+
+
+class Visits(NamedTuple):
+    """What `Requests` holds besides contexts and candidates, which the wide model has in its own form."""
+
+    buckets: Ints
+    keys: Hashes
+    slots: Ints
+    counted: Mask
 
 
 class Choices(NamedTuple):

@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,12 @@ from banditstream.model.archive import Archive
 from banditstream.model.spec import ModelSpec, Totals
 from banditstream.model.statistics import row_width
 
-_FORMAT, _VERSION = "banditstream-model", 1
+EXACT, WIDE = "banditstream-model", "banditstream-wide-model"
+_OTHERS = {
+    EXACT: "it holds an exact model, which `LinUCB.load` reads",
+    WIDE: "it holds a wide model, which `WideBandit.load` reads",
+}
+_VERSION = 1
 _ARRAYS = ("features", "rows", "archive")
 
 
@@ -36,27 +42,37 @@ class _Header(_Version):
     arm_names: list[str] | None = None
 
 
-def write_model(path: Path, spec: ModelSpec, totals: Totals, extras: dict[str, Any]) -> None:
-    """Replace the file atomically. `totals` has one row an arm, and `extras` the rest of the header."""
-    header = {"format": _FORMAT, "version": _VERSION, "spec": dataclasses.asdict(spec), "live": totals.live}
-    text = np.frombuffer(json.dumps(header | extras).encode(), np.uint8)
+def write_archive(path: Path, kind: str, header: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """Replace the file atomically."""
+    text = np.frombuffer(json.dumps({"format": kind, "version": _VERSION} | header).encode(), np.uint8)
     content = io.BytesIO()
-    np.savez(content, header=text, **{name: getattr(totals, name) for name in _ARRAYS})
+    np.savez(content, header=text, **arrays)
     write_atomically(path, content.getvalue())
+
+
+def read_header(stored: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    header: dict[str, Any] = json.loads(stored["header"].tobytes())
+    claim = msgspec.convert(header, _Version)
+    if claim.format != kind:
+        raise InputError(_OTHERS.get(claim.format, f"its format is {claim.format!r}"))
+    if claim.version > _VERSION:
+        raise InputError(
+            f"it is a version {claim.version} model, and this banditstream reads up to "
+            f"version {_VERSION}; upgrade it"
+        )
+    return header
+
+
+def write_model(path: Path, spec: ModelSpec, totals: Totals, extras: dict[str, Any]) -> None:
+    """`totals` has one row an arm, and `extras` the rest of the header."""
+    header = {"spec": dataclasses.asdict(spec), "live": totals.live} | extras
+    write_archive(path, EXACT, header, {name: getattr(totals, name) for name in _ARRAYS})
 
 
 def read_model(path: Path) -> tuple[ModelSpec, Totals, dict[str, Any]]:
     """The spec, the totals and the whole header. Raises `InputError` for any other kind of file."""
     with open_arrays(path, "model") as stored:
-        header = json.loads(stored["header"].tobytes())
-        claim = msgspec.convert(header, _Version)
-        if claim.format != _FORMAT:
-            raise InputError(f"its format is {claim.format!r}")
-        if claim.version > _VERSION:
-            raise InputError(
-                f"it is a version {claim.version} model, and this banditstream reads up to "
-                f"version {_VERSION}; upgrade it"
-            )
+        header = read_header(stored, EXACT)
         checked = msgspec.convert(header, _Header)
         spec = ModelSpec(**checked.spec)
         features, rows, archive = (

@@ -1,0 +1,243 @@
+"""Published arms' features, kept where a kernel can join them with a request's candidates."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from banditstream.arrays import Bytes, Floats, Hashes, Ints, Mask
+from banditstream.features.sparse import ARM, FEATURES, FEATURES_END, ID, ID_END, WHOLE, Listed, hash_arms
+from banditstream.model.compiling import entry, inline
+from banditstream.model.wide.rows import Offers, Sparse
+
+_HASH, _START, _COUNT = range(3)  # the columns of the index
+_RETIRED = -1  # in place of a count
+_OBJECT = ord("{")
+_U = np.uint64
+
+
+class Joined(NamedTuple):
+    """What each request can be shown: its candidates without repeats, retired arms and unknown ids."""
+
+    offers: Offers
+    lines: Ints  # each offer's line in `listed.found`, or -1 - its place in `pool`
+    listed: Listed
+    pool: list[str]
+    unknown: int  # ids with no record and no features of their own, and retired arms
+
+    def ids(self, offers: Ints) -> list[str]:
+        text, found, names = self.listed.source.text, self.listed.found, []
+        for line in self.lines[offers].tolist():
+            name = self.pool[-1 - line] if line < 0 else text[found[line, ID] : found[line, ID_END]].decode()
+            names.append(msgspec.json.decode(f'"{name}"') if line >= 0 and "\\" in name else name)
+        return names
+
+
+class Catalogue:
+    """Changes one arm at a time, at a cost that does not grow with the pool."""
+
+    def __init__(self) -> None:
+        self._live: dict[str, int] = {}  # each arm's hash
+        self._index = np.zeros((64, 3), np.int64)  # open addressing, at most half full
+        self._entries = self._filled = 0
+        self._keys, self._values = np.empty(256, np.uint64), np.empty(256)
+        self._pool: tuple[list[str], Ints] | None = None
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def publish(self, ids: Sequence[str], features: Sparse) -> None:
+        """Add arms or give them new features. Of two rows for one arm, the later stands."""
+        arms, size = hash_arms(ids).view(np.int64), len(features.keys)
+        if self._filled + size > len(self._keys):
+            self._compact(size)
+        room = slice(self._filled, self._filled + size)
+        self._keys[room], self._values[room] = features.keys, features.values
+        self._enter(np.column_stack([arms, features.starts[:-1] + self._filled, np.diff(features.starts)]))
+        self._filled += size
+        known = len(self._live)
+        self._live.update(zip(ids, arms.tolist(), strict=True))
+        if len(self._live) != known:
+            self._pool = None
+
+    def retire(self, ids: Iterable[str]) -> None:
+        """They are skipped from now on, also where a request brings features for them."""
+        ids = list(ids)
+        lines = np.full((len(ids), 3), _RETIRED)
+        lines[:, _HASH] = hash_arms(ids).view(np.int64)
+        self._enter(lines)
+        for arm in ids:
+            if self._live.pop(arm, None) is not None:
+                self._pool = None
+
+    def rows(self) -> tuple[list[str], Sparse, Hashes]:
+        """The live arms with their features, and the hashes of the retired ones."""
+        ids, arms = self._sorted()
+        lines = np.empty(len(arms), np.int64)
+        _find_all(self._index, arms, lines)
+        retired = self._index[self._index[:, _COUNT] == _RETIRED, _HASH]
+        return ids, self._features(lines), retired.view(np.uint64)
+
+    def restore_retired(self, arms: Hashes) -> None:
+        self._enter(np.column_stack([arms.view(np.int64), np.full((len(arms), 2), _RETIRED)]))
+
+    def join(self, listed: Listed, whole_pool: Sequence[int] = ()) -> Joined:
+        """The requests at `whole_pool` name no candidates, and are offered every live arm."""
+        ids, pool = self._sorted() if len(whole_pool) else ([], listed.starts[:0])
+        everything = np.zeros(len(listed.starts) - 1, np.bool_)
+        everything[list(whole_pool)] = True
+        most = len(listed.found) + len(whole_pool) * len(pool)
+        starts, table = np.empty_like(listed.starts), np.empty((5, most + 1), np.int64)
+        seen = np.zeros(2 << int(np.diff(listed.starts).max(initial=0)).bit_length(), np.int64)
+        size, unknown = _select(
+            self._index,
+            listed.source.data,
+            listed.starts,
+            listed.found,
+            everything,
+            pool,
+            seen,
+            starts,
+            table,
+        )
+        count = starts[-1]
+        features = Sparse(table[4, : count + 1], np.empty(size, np.uint64), np.empty(size))
+        _merge(
+            self._index, self._keys, self._values, listed.found, listed.keys, listed.values, table, *features
+        )
+        size = features.starts[-1]
+        features = Sparse(features.starts, features.keys[:size], features.values[:size])
+        offers = Offers(starts, table[0, :count].view(np.uint64), table[1, :count], features)
+        return Joined(offers, table[2, :count], listed, ids, unknown)
+
+    def _sorted(self) -> tuple[list[str], Ints]:
+        if self._pool is None:
+            ids = sorted(self._live)
+            self._pool = ids, np.array([self._live[arm] for arm in ids], np.int64)
+        return self._pool
+
+    def _enter(self, lines: Ints) -> None:
+        if 2 * (self._entries + len(lines)) > len(self._index):
+            index = np.zeros((2 << (self._entries + len(lines)).bit_length(), 3), np.int64)
+            _enter_all(index, self._index[self._index[:, _HASH] != 0])
+            self._index = index
+        self._entries += _enter_all(self._index, lines)
+
+    def _features(self, lines: Ints) -> Sparse:
+        counts = self._index[lines, _COUNT]
+        starts = np.concatenate([[0], counts.cumsum()])
+        places = np.repeat(self._index[lines, _START] - starts[:-1], counts) + np.arange(starts[-1])
+        return Sparse(starts, self._keys[places], self._values[places])
+
+    def _compact(self, more: int) -> None:
+        """Drop the features that were replaced, and leave as much room again."""
+        lines = np.flatnonzero(self._index[:, _COUNT] > 0)
+        starts, keys, values = self._features(lines)
+        self._index[lines, _START], self._filled = starts[:-1], len(keys)
+        size = 2 * (len(keys) + more) + len(self._index)
+        self._keys, self._values = np.empty(size, np.uint64), np.empty(size)
+        self._keys[: len(keys)], self._values[: len(keys)] = keys, values
+
+
+@inline
+def _find(index: Ints, arm: int) -> int:
+    """The arm's line, or the empty one where it would go."""
+    line = arm & (len(index) - 1)
+    while index[_U(line), _HASH] != arm and index[_U(line), _HASH]:
+        line = (line + 1) & (len(index) - 1)
+    return line
+
+
+@entry
+def _find_all(index: Ints, arms: Ints, lines: Ints) -> None:
+    for i in range(len(arms)):
+        lines[i] = _find(index, arms[i])
+
+
+@entry
+def _enter_all(index: Ints, lines: Ints) -> int:
+    new = 0
+    for i in range(len(lines)):
+        line = _find(index, lines[i, _HASH])
+        new += index[line, _HASH] == 0
+        for column in range(3):
+            index[line, column] = lines[i, column]
+    return new
+
+
+@entry
+def _select(
+    index: Ints,
+    data: Bytes,
+    bounds: Ints,
+    found: Ints,
+    everything: Mask,
+    pool: Ints,
+    seen: Ints,
+    starts: Ints,
+    out: Ints,
+) -> tuple[int, int]:
+    """Fill rows of `out` with each offer's arm, place, line in `found` and line in the index.
+
+    Returns the most features that the offers can have, and the number of unknown candidates.
+    """
+    count = size = unknown = starts[0] = 0
+    for request in range(len(everything)):
+        first = count
+        for i in range(len(pool) if everything[request] else 0):
+            line = _find(index, pool[i])
+            out[0, count], out[1, count], out[2, count], out[3, count] = pool[i], 0, -1 - i, line
+            count, size = count + 1, size + index[line, _COUNT]
+        for i in range(bounds[request], bounds[request + 1]):
+            arm = found[i, ARM]
+            line = _find(index, arm)
+            if index[line, _COUNT] == _RETIRED or not (
+                index[line, _HASH] or data[found[i, WHOLE]] == _OBJECT
+            ):
+                unknown += 1
+                continue
+            at = arm & (len(seen) - 1)  # `seen` holds 1 + an offer's number, so earlier requests' look empty
+            while seen[at] > first and out[0, seen[at] - 1] != arm:
+                at = (at + 1) & (len(seen) - 1)
+            if seen[at] <= first:
+                seen[at] = count + 1
+                out[0, count], out[1, count], out[2, count], out[3, count] = arm, count - first, i, line
+                count, size = (
+                    count + 1,
+                    size + index[line, _COUNT] + found[i, FEATURES_END] - found[i, FEATURES],
+                )
+        starts[request + 1] = count
+    return size, unknown
+
+
+@entry
+def _merge(
+    index: Ints,
+    arm_keys: Hashes,
+    arm_values: Floats,
+    found: Ints,
+    own_keys: Hashes,
+    own_values: Floats,
+    chosen: Ints,
+    starts: Ints,
+    keys: Hashes,
+    values: Floats,
+) -> None:
+    """Each offer's own features, and then those of its arm's record in the fields that it lacks."""
+    count = starts[0] = 0
+    for offer in range(len(starts) - 1):
+        first, line, record = count, chosen[2, offer], chosen[3, offer]
+        fields = _U(0)  # a bit for each of its own fields, which spares most of the search
+        if line >= 0:
+            for i in range(found[line, FEATURES], found[line, FEATURES_END]):
+                keys[_U(count)], values[_U(count)], count = own_keys[_U(i)], own_values[_U(i)], count + 1
+                fields |= _U(1) << (own_keys[_U(i)] >> _U(58))
+        own = count
+        for i in range(index[record, _START], index[record, _START] + index[record, _COUNT]):
+            key, lacking = arm_keys[_U(i)], True
+            if fields >> (key >> _U(58)) & _U(1):
+                for j in range(first, own):
+                    lacking &= (keys[j] ^ key) >> _U(32) != 0
+            keys[_U(count)], values[_U(count)], count = key, arm_values[_U(i)], count + lacking
+        starts[offer + 1] = count

@@ -1,0 +1,56 @@
+"""How kernels are compiled, and the instructions that numba has no name for. No kernel may allocate."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from llvmlite import ir  # type: ignore[import-untyped]
+from numba import extending, njit, types
+from numba.core import cgutils
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _compiler(**options: bool) -> Callable[[_Function], _Function]:
+    # Without numba's runtime (`_nrt`), passing an array to a helper costs no reference counting.
+    compile_with = cast(Any, njit)(error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)
+    return cast(Callable[[_Function], _Function], compile_with)
+
+
+entry = _compiler(cache=True)
+background = _compiler(cache=True, nogil=True)  # for work that runs beside a deciding thread
+helper = _compiler(no_cpython_wrapper=True)
+inline = _compiler(no_cpython_wrapper=True, forceinline=True)
+# A cast, also for a literal: numba would compile a helper again for each plain one that it is given.
+int64 = cast(Callable[[Any], int], np.int64)
+
+_intrinsic: Callable[[Callable[..., Any]], Any] = cast(Any, extending).intrinsic
+_INT32 = ir.IntType(32)
+
+
+def _address(context: Any, builder: Any, array: Any, values: Any, bits: int) -> Any:
+    address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+    return builder.bitcast(address, ir.IntType(bits).as_pointer())
+
+
+@_intrinsic
+def word_at(_: Any, data: Any, at: Any) -> Any:
+    """The eight bytes from `at`, the first in the lowest place."""
+
+    def emit(context: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, data, values, 64), align=1)
+
+    return types.uint64(data, types.int64), emit
+
+
+@_intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, __: Any, values: Any) -> Any:
+        arguments = [_address(context, builder, array, values, 8), _INT32(0), _INT32(3), _INT32(1)]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(
+            cast(Any, cgutils).get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments
+        )
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), emit

@@ -1,0 +1,1 @@
+"""The hybrid model over sparse, hashed features. docs/wide.md describes it."""

@@ -1,0 +1,78 @@
+"""Deciding from the wide model's weights, for every bucket and with true propensities."""
+
+import numpy as np
+
+from banditstream.arrays import Floats, Hashes
+from banditstream.model import kernels
+from banditstream.model.lanes import WIDTH
+from banditstream.model.spec import Choices, Visits
+from banditstream.model.wide import kernels as wide
+from banditstream.model.wide.rows import Offers, Sparse
+from banditstream.model.wide.spec import WideSpec
+from banditstream.model.wide.weights import Weights
+
+EXPLORATION = 0.6  # alpha, in standard deviations of the log-odds
+CAUTION = 300.0  # rewards after which a model that started from the site's order explores half as much
+
+_NOT_SERVED = np.empty(0)
+
+
+class WideChooser:
+    """For one thread. It only reads the weights."""
+
+    def __init__(self, spec: WideSpec, shares: tuple[float, float, float, float]) -> None:
+        """`shares` are those of the holdout, learn, deploy and control buckets."""
+        holdout, learn, deploy, control = map(float, shares)
+        greedy, key = (
+            spec.policy == "epsilon-greedy",
+            np.random.SeedSequence(spec.seed).generate_state(1, np.uint64)[0],
+        )
+        self._alpha = 0.0 if greedy else spec.alpha
+        self._rule = kernels.Mixture(
+            spec.epsilon * greedy, spec.policy == "thompson", holdout, learn, deploy, key, np.ones(1), control
+        )
+        self.work = wide.Work.new()
+        self._pending, self._scratch = np.zeros(wide.OPEN_PLACES), np.empty((9, 0))
+
+    def alpha(self, weights: Weights) -> float:
+        if self._alpha is not None:
+            return self._alpha
+        rewards = weights.books[wide.SUM] / weights.books[wide.DISPERSION]
+        return EXPLORATION * (rewards / (rewards + CAUTION) if weights.rule.trust else 1.0)
+
+    def forget_pending(self) -> None:
+        """Call when the weights have taken in the windows that this chooser's decisions opened."""
+        self._pending[:] = 0.0
+
+    def decide(
+        self,
+        weights: Weights,
+        users: Hashes,
+        contexts: Sparse,
+        offers: Offers,
+        visits: Visits,
+        served: Floats = _NOT_SERVED,
+    ) -> Choices:
+        """The choices' arms are places in `offers`. `served` is a deployed policy's weight for each offer."""
+        starts = np.zeros(len(users) + 1, np.int64)
+        visits.slots.cumsum(out=starts[1:])
+        choices = Choices(starts, np.empty(starts[-1], np.int64), np.empty(starts[-1]))
+        if len(offers.arms) > self._scratch.shape[1]:
+            longest = int(np.diff(offers.starts).max())
+            if longest > self._scratch.shape[1]:
+                self._scratch = np.empty((9, -(-longest // WIDTH) * WIDTH))
+        self._rule.information[0] = weights.books[wide.INFORMATION]
+        scores = weights.score(users, contexts, offers, self.work)
+        kernels.decide_scored(
+            scores,
+            self.alpha(weights),
+            offers.starts,
+            offers.arms,
+            visits,
+            served,
+            self._rule,
+            self._pending,
+            self._scratch,
+            choices,
+        )
+        return choices

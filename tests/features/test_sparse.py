@@ -1,0 +1,140 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from banditstream.features.catalogue import Catalogue
+from banditstream.features.sparse import Values, encode_arms, encode_candidates, encode_contexts, hash_arms
+
+NAMES = st.sampled_from(["a", "b", "é", 'q"', "a long name, with: [marks]", ""])
+LEAVES = (
+    st.none()
+    | st.booleans()
+    | st.integers(-(10**15), 10**15)
+    | st.floats(-1e30, 1e30, width=64, allow_subnormal=False)
+    | st.text(max_size=12)
+)
+JSON = st.recursive(
+    LEAVES, lambda inner: st.lists(inner, max_size=4) | st.dictionaries(NAMES, inner), max_leaves=12
+)
+OBJECTS = st.dictionaries(NAMES, JSON)
+
+
+def values(*rows, **spelling):
+    return Values.of(
+        [row if isinstance(row, bytes) else json.dumps(row, **spelling).encode() for row in rows]
+    )
+
+
+def leaves(value, path=(), index=0):
+    """The naive twin: each leaf's identity, and a number's value."""
+    if isinstance(value, dict):
+        return [leaf for name, inner in value.items() for leaf in leaves(inner, (*path, name))]
+    if isinstance(value, list):
+        return [leaf for at, inner in enumerate(value) for leaf in leaves(inner, path, at + 1)]
+    if isinstance(value, bool | str):
+        return [((path, json.dumps(value) if isinstance(value, bool) else value), None)]
+    return [] if value is None else [((path, index), value)]
+
+
+@settings(deadline=None, derandomize=True, max_examples=150)
+@given(st.lists(OBJECTS, min_size=1, max_size=3))
+def test_keys_stand_for_paths_and_labels_however_the_json_is_spelled(rows):
+    features, causes = encode_contexts(values(*rows, ensure_ascii=False, separators=(",", ":")))
+    expected = [leaf for row in rows for leaf in leaves(row)]
+    assert not causes and np.diff(features.starts).tolist() == [len(leaves(row)) for row in rows]
+    pairs = set(zip(features.keys.tolist(), (name for name, _ in expected), strict=True))
+    assert len(pairs) == len(set(features.keys.tolist())) == len({name for name, _ in expected})
+    for value, (_, number) in zip(features.values, expected, strict=True):
+        assert 0 < value <= 1 if number is None else value == pytest.approx(number, rel=1e-12, abs=1e-290)
+    for spelling in ({}, {"indent": "\t"}):
+        again = encode_contexts(values(*rows, **spelling))[0]
+        assert np.array_equal(again.keys, features.keys) and np.allclose(again.values, features.values, 1e-12)
+
+
+IDS = st.sampled_from([0, "0", -7, "p1", "pé", 'a"b', "x" * 256, "é" * 256])
+CANDIDATES = IDS | st.fixed_dictionaries(
+    {"id": IDS}, optional={"features": st.none() | OBJECTS, "note": JSON}
+)
+
+
+@settings(deadline=None, derandomize=True, max_examples=150)
+@given(
+    st.lists(st.tuples(IDS, st.none() | OBJECTS), max_size=12),
+    st.lists(st.lists(CANDIDATES, max_size=6), max_size=3),
+)
+def test_candidates_join_their_arms_records(records, requests):
+    catalogue, pool = Catalogue(), {}
+    for arm, features in records:
+        pool[str(arm)] = features
+        if features is None:
+            catalogue.retire([str(arm)])
+        else:
+            catalogue.publish([str(arm)], encode_arms(values(features))[0])
+    listed, causes = encode_candidates(values(*requests, None, sort_keys=True))
+    joined = catalogue.join(listed, [len(requests)])
+    assert not causes
+    for at, request in enumerate([*requests, sorted(pool)]):
+        wanted = {}
+        for each in request:
+            arm = str(each["id"] if isinstance(each, dict) else each)
+            if pool.get(arm, {} if isinstance(each, dict) else None) is not None:
+                wanted.setdefault(arm, each.get("features") if isinstance(each, dict) else None)
+        offers = np.arange(*joined.offers.starts[at : at + 2])
+        assert joined.ids(offers) == list(wanted)
+        assert joined.offers.arms[offers].tolist() == hash_arms(list(wanted)).tolist()
+        for offer, (arm, own) in zip(offers, wanted.items(), strict=True):
+            ours, theirs = (encode_arms(values(each))[0].keys.tolist() for each in (own, pool.get(arm)))
+            merged = ours + [key for key in theirs if key >> 32 not in {each >> 32 for each in ours}]
+            assert Counter(joined.offers.features.take(offers[:1] * 0 + offer).keys.tolist()) == Counter(
+                merged
+            )
+
+
+def test_the_hashes_never_change():
+    assert encode_contexts(values({"geo": {"city": "Oslo"}, "age": 3}))[0].keys.tolist() == [
+        2638765399156717057,
+        7991024427892473856,
+    ]
+    assert hash_arms(["p1"]).tolist() == [540563699793454916]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (b"[" * 33 + b"]" * 33, "nested too deeply"),
+        ([0] * 4097, "more than 4,096 values"),
+        (b'{"a":1e999}', "not finite"),
+        (b'{"a":"\xff"}', "cannot be read"),
+        ("text", "must be an object"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_row_is_named_and_spares_its_neighbours(row, cause):
+    features, causes = encode_contexts(values({"a": 1}, row, {"a": 2}))
+    assert list(causes) == [1] and cause in causes[1] and features.values.tolist() == [1, 2]
+    inner = values(row).row(0) if cause != "cannot be read" else row
+    listed, causes = encode_candidates(values(["a"], b'["b",{"id":1,"features":%s}]' % inner, ["c"]))
+    assert (
+        list(causes) == [1] and causes[1].startswith("candidates") and listed.starts.tolist() == [0, 1, 1, 2]
+    )
+
+
+@pytest.mark.parametrize(
+    "row", [{"id": 1}, [1.5], [None], [""], ["x" * 257], [{}], [{"id": [1]}], [[1]], [True]]
+)
+def test_what_is_no_list_of_candidates_is_refused(row):
+    assert (
+        "Expected" in (cause := encode_candidates(values(row))[1][0])
+        or "missing required field `id`" in cause
+    )
+
+
+def test_republishing_does_not_grow_the_catalogue():
+    catalogue, features = Catalogue(), encode_arms(values(*[{"a": 1, "b": "x"}] * 100))[0]
+    for _ in range(300):
+        catalogue.publish(list(map(str, range(100))), features)
+    assert len(catalogue._keys) < 2000 and np.array_equal(catalogue.rows()[1].keys, features.keys)

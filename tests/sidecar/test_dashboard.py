@@ -89,10 +89,13 @@ def test_from_worker_to_browser(page, deployment):
     deployment.configure(
         model={"context_dim": 2, "arm_dim": 0},
         buckets={"holdout": 0.5},
-        join={"window_s": 1.0, "max_decision_delay_s": float("inf")},
+        join={"window_s": 1.0, "max_decision_delay_s": 600},
     )
     arms = [ARTICLE.format("the-vote"), ARTICLE.format("the-veto"), "Apple pie", "Café"]
-    deployment.produce("arms", [{"id": arm} for arm in arms + [f"a{number}" for number in range(700)]])
+    deployment.produce(
+        "arms",
+        [{"id": arm, "features": {"brand": "x"}} for arm in arms + [f"a{number}" for number in range(700)]],
+    )
     deployment.start("worker")
     sidecar, shop = deployment.start("sidecar"), Shop(deployment, arms)
     url = sidecar.wait_for("sidecar listening")["url"]
@@ -109,6 +112,8 @@ def test_from_worker_to_browser(page, deployment):
     assert "CTR a slot" in page.text("#buckets") and "clicks a visit" in page.text("#buckets")
     assert set(page.texts("#arms td:first-child")[:4]) == set(arms)
     assert page.driver.execute_script("return document.documentElement.scrollWidth") == 320
+    page.wait_for("#features", "context[1]")
+    assert "'brand'" in page.text("#unused")
     page.click("#next")
     page.wait_for("#found", "21–40 of")
 
@@ -137,6 +142,8 @@ def test_from_worker_to_browser(page, deployment):
     shop.visits(1000, 0.95, lambda _: {"shown": False})
     page.wait_for("#alarms", '"shown": false')
     assert page.text("#status") == "Not counting"
+    shop.visits(1000, 0, visit=lambda: {"ts": time.time_ns() // 1_000_000 - 3_600_000})
+    page.wait_for("#alarms", "decided too late")
 
     def impressions():
         return [int(line.split()[0].replace(",", "")) for line in page.texts(".totals")]

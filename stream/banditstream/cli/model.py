@@ -41,14 +41,14 @@ def command() -> None:
 @config_option
 @json_option
 def show(config: Path | None, as_json: bool) -> None:
-    """Each arm's traffic and estimates. Reads Kafka, and does not disturb the workers.
+    """Each arm's estimates, and the features that matter. Reads Kafka, and does not disturb the workers.
 
     The estimate is the expected reward for the average visitor, and the bonus what LinUCB adds to explore.
     """
-    from banditstream.operations.live import describe, read_model
+    from banditstream.operations import explain
     from banditstream.operations.terminal import printable
 
-    model = describe(read_model(start(config)))
+    model = explain.show(start(config))
     if as_json:
         print_json(model)
         return
@@ -63,6 +63,12 @@ def show(config: Path | None, as_json: bool) -> None:
         cells = ("-" if arm[name] is None else format(arm[name], style) for name, style in _COLUMNS.items())
         numbers = "".join(f"{cell:>13}" for cell in cells)
         click.echo(f"{numbers}  {'yes' if arm['in_pool'] else 'no':7}  {printable(arm['id'])}")
+    if model["features"]:
+        click.echo(f"\n{'effect':>13}  of the   feature")
+    for each in model["features"]:
+        click.echo(f"{each['effect']:>13.4f}  {each['of']:7}  {printable(each['name'])}")
+    if model["unused"]:
+        click.echo("\n".join(["", *map(printable, model["unused"])]))
 
 
 @command.command()

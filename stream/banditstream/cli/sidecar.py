@@ -1,6 +1,7 @@
 """`banditstream sidecar`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,7 +17,8 @@ from banditstream.cli._options import config_option, start, stop_on_signal
 def command(config: Path | None, host: str | None, port: int | None) -> None:
     """Show the lift over the control and the holdout: dashboard, JSON and Prometheus.
 
-    Serves the dashboard at /, and /report, /metrics, /healthz and /readyz. Stops on SIGTERM or Ctrl-C.
+    Serves the dashboard at /, and /report, /features, /metrics, /healthz and /readyz.
+    Stops on SIGTERM or Ctrl-C.
     """
     from msgspec.structs import replace
 
@@ -24,4 +26,12 @@ def command(config: Path | None, host: str | None, port: int | None) -> None:
 
     settings = start(config)
     given = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
-    run_sidecar(replace(settings, sidecar=replace(settings.sidecar, **given)), stop_on_signal())
+    settings = replace(settings, sidecar=replace(settings.sidecar, **given))
+
+    def features() -> dict[str, Any]:
+        from banditstream.operations.explain import for_dashboard
+
+        return for_dashboard(settings)
+
+    described = settings.model.context_dim or settings.features.context or settings.features.file
+    run_sidecar(settings, stop_on_signal(), features=features if described else None)

@@ -46,18 +46,32 @@ class Solved:
                 spec.context_dim,
                 0.0 if spec.policy.endswith("epsilon-greedy") else posterior.alpha,
             )
+        self.alpha = float(alpha)
         self.information: Floats = information * effects**2
         self.state = blank_state(self.dim, totals.live, alpha, room=totals.live + totals.live // 8 + 8)
         self.place(self.state, np.arange(totals.live), totals.arms, totals.features)
+
+    @property
+    def beta(self) -> Floats:
+        """A linear policy's shared coefficients: a row for each context feature."""
+        assert self._terms is not None
+        return self._terms.beta.reshape(self.dim, -1) * self._terms.used
+
+    def coefficients(self, ids: Sequence[str], features: Floats) -> tuple[Floats, Floats]:
+        """A linear policy's θ and Q of these arms."""
+        assert self._terms is not None
+        return self._terms.of(self._rows(ids), features)
+
+    def _rows(self, ids: Sequence[str]) -> Ints:
+        return np.array([self._places.get(arm, len(self._places)) for arm in ids], np.int64)
 
     def place(self, state: Floats, positions: Ints, ids: Sequence[str], features: Floats) -> None:
         """Write these arms into a state like `self.state`."""
         step = max(1, _AT_ONCE // (self.dim + features.shape[1]) ** 2)
         for first in range(0, len(positions), step):
             some = slice(first, min(first + step, len(positions)))
-            places = np.array([self._places.get(arm, len(self._places)) for arm in ids[some]], np.int64)
             if self._terms is None:
-                values = get_lanes(self._table, places)
+                values = get_lanes(self._table, self._rows(ids[some]))
             else:
-                values = lanes_of(*self._terms.of(places, features[some]))
+                values = lanes_of(*self.coefficients(ids[some], features[some]))
             set_lanes(state, positions[some], values)

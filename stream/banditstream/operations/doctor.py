@@ -67,8 +67,10 @@ class Doctor:
         with connected(self._kafka) as link:
             self._check = "events"
             roles: tuple[Role, ...] = ("impressions", "clicks", "decisions")
-            impressions, clicks, decisions = (_latest(link, role, counts[role], _SAMPLE) for role in roles)
-            arms = _latest(
+            impressions, clicks, decisions = (
+                latest_records(link, role, counts[role], _SAMPLE) for role in roles
+            )
+            arms = latest_records(
                 link, "arms", counts["arms"], None
             )  # last, so no impression is newer than the pool
             samples = Samples(self._settings, self._encoders, arms, impressions, clicks, _now_ms())
@@ -136,7 +138,7 @@ def _offsets(link: Link, role: Role, partitions: int, end: bool) -> dict[int, in
     return offsets
 
 
-def _latest(link: Link, role: Role, partitions: int, limit: int | None) -> Records:
+def latest_records(link: Link, role: Role, partitions: int, limit: int | None) -> Records:
     """The committed records among about `limit` offsets at the topic's end. None reads all of it."""
     firsts, ends = (_offsets(link, role, partitions, end) for end in (False, True))
     if limit:

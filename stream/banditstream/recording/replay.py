@@ -37,7 +37,7 @@ def replay(
 ) -> dict[str, Any]:
     """Returns the report. Earlier results in `out` are replaced, and only once all has gone well."""
     check_out(out)
-    tally = Tally(settings.buckets.shares)
+    tally = Tally(settings.buckets.split)
     uncounted: list[bytes | None] = []
 
     with drafting(out) as draft, ExitStack() as stack:

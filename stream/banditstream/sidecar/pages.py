@@ -12,10 +12,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from banditstream.errors import InputError
 from banditstream.sidecar.arm_list import ArmQuery
+from banditstream.sidecar.features import FeatureSource, FeatureWatch
 from banditstream.sidecar.metrics import ReportMetrics
 from banditstream.sidecar.state import State
 from banditstream.web import TEXT, Response, Routes, WithQuery
 
+_JSON = "application/json"
 _FRESH_S = 0.25
 _STARTING_S = 15.0
 _FILES = {
@@ -23,6 +25,7 @@ _FILES = {
     "/dashboard.css": ("dashboard.css", "text/css"),
     "/dashboard.js": ("dashboard.js", "text/javascript"),
     "/arms.js": ("arms.js", "text/javascript"),
+    "/features.js": ("features.js", "text/javascript"),
     "/text.js": ("text.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
     "/uplot.css": ("uplot/uPlot.min.css", "text/css"),
@@ -65,7 +68,7 @@ class _Reports:
             asked = msgspec.convert(query, _Asked, strict=False)
         except msgspec.ValidationError as error:
             raise InputError(str(error)) from None
-        return Response(200, "application/json", msgspec.json.encode(self.report(asked)))
+        return Response(200, _JSON, msgspec.json.encode(self.report(asked)))
 
     def as_metrics(self) -> Response:
         first = self.report(_Asked(limit=0))
@@ -73,10 +76,13 @@ class _Reports:
         return Response(200, CONTENT_TYPE_LATEST, generate_latest(ReportMetrics([first, *named])))
 
 
-def routes(state: State, now_ms: Callable[[], int], alive: Callable[[], bool]) -> Routes:
-    reports = _Reports(state, now_ms)
+def routes(
+    state: State, now_ms: Callable[[], int], alive: Callable[[], bool], features: FeatureSource | None = None
+) -> Routes:
+    reports, watch = _Reports(state, now_ms), FeatureWatch(features)
     return {
         "/report": WithQuery(reports.as_json),
+        "/features": lambda: Response(200, _JSON, msgspec.json.encode(watch.latest())),
         "/metrics": reports.as_metrics,
         "/healthz": lambda: _health(alive(), b"the intake loop is stuck\n"),
         "/readyz": lambda: _health(

@@ -15,6 +15,7 @@ from banditstream.kafka.checkpoints import Checkpoints
 from banditstream.kafka.outcomes import Outage, OutcomeLink, OutOfRange, read_all
 from banditstream.settings import Settings
 from banditstream.sidecar import pages
+from banditstream.sidecar.features import FeatureSource
 from banditstream.sidecar.state import State
 
 _READ_WAIT_S = 0.2
@@ -31,16 +32,21 @@ log = structlog.get_logger()
 
 
 def run_sidecar(
-    settings: Settings, stop: threading.Event, *, on_ready: Callable[[str], None] | None = None
+    settings: Settings,
+    stop: threading.Event,
+    *,
+    on_ready: Callable[[str], None] | None = None,
+    features: FeatureSource | None = None,
 ) -> None:
     """Count outcomes and serve the report until `stop` is set.
 
-    `on_ready` gets the URL once the checkpoint is restored and reading has begun. The sidecar waits
-    out Kafka's outages; it raises `SettingsError` or `ClusterError` only for what needs an operator.
+    `on_ready` gets the URL once the checkpoint is restored and reading has begun. `features` reads what
+    the page says of the model. The sidecar waits out Kafka's outages; it raises `SettingsError` or
+    `ClusterError` only for what needs an operator.
     """
     state = State(settings)
     intake = _Intake(settings, state, stop)
-    routes = pages.routes(state, _now_ms, intake.alive)
+    routes = pages.routes(state, _now_ms, intake.alive, features)
     with closing(web.serve(routes, settings.sidecar.host, settings.sidecar.port)) as server:
         log.info("sidecar listening", url=server.url)
         intake.run(lambda: on_ready(server.url) if on_ready else None)

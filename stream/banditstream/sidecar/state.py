@@ -33,7 +33,7 @@ class State:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock = threading.Lock()
-        self._tally = Tally(settings.buckets.shares)
+        self._tally = Tally(settings.buckets.split)
         self._warned_ms = 0
         self.progress = Progress(settings.kafka.topic("outcomes"))
         self._goal: dict[int, int] | None = None

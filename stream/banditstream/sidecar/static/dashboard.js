@@ -2,6 +2,7 @@
 
 import { PAGE_ROWS, drawArms } from "./arms.js";
 import { LiftChart, ShareChart } from "./charts.js";
+import { pollFeatures } from "./features.js";
 import { $, amount, count, element, fill, interval, note, percent, swatch, theme, times, tone } from "./text.js";
 
 const POLL_MS = 1000;
@@ -198,3 +199,4 @@ $("placement").addEventListener("change", () => change({ placement: $("placement
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 addEventListener("hashchange", readAddress);
 readAddress();
+pollFeatures();

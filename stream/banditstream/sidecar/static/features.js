@@ -1,0 +1,23 @@
+// Which features the model uses, and which fields it does not.
+
+import { $, amount, element, fill, note } from "./text.js";
+
+const POLL_MS = 3000;
+const LISTED = 12;
+
+function featureRow({ name, of, effect }, largest) {
+  const bar = element("i", "bar");
+  bar.style.width = `${(100 * effect) / (largest || 1)}%`;
+  return element("div", "feature", element("span", "", name, " ", note(`of the ${of}`)), element("span", "", bar), note(`±${effect < 1e-6 ? 0 : amount(effect)}`));
+}
+
+export async function pollFeatures() {
+  const found = document.hidden ? null : await fetch("features", { signal: AbortSignal.timeout(5000) }).then((response) => response.json()).catch(() => null);
+  setTimeout(pollFeatures, POLL_MS);
+  if (!found) return;
+  const { features, unused } = found;
+  $("features-card").hidden = !features.length && !unused.length;
+  fill("features", ...features.slice(0, LISTED).map((each) => featureRow(each, features[0].effect)));
+  const more = features.length > LISTED ? [`${features.length - LISTED} more matter less: banditstream model show lists them.`] : [];
+  fill("unused", ...more.map((text) => element("p", "note", text)), ...unused.map((text) => element("p", "note capped", text)));
+}

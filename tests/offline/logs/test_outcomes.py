@@ -166,7 +166,7 @@ def test_an_arm_record_that_a_worker_refuses_is_skipped_and_counted(tmp_path, ba
     arms = [*GOOD_ARMS[:place], bad | {"ts": T0 + 1}, *GOOD_ARMS[place:]]
     rig = Rig(arms=[], model={"context_dim": 2, "arm_dim": 1})
     rig.arms(*arms)
-    assert len(rig.engine.pool.rejected) == 1
+    assert len(rig.out["dead_letters"]) == 1
     write(tmp_path / "arms.jsonl", arms)
     settings = rig.engine.settings if stated else None
     log, batch = read(tmp_path, [outcome(ts=T0 + 2), outcome(ts=T0 + 9)], settings=settings)

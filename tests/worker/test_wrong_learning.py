@@ -8,7 +8,7 @@ import orjson
 import pytest
 from confluent_kafka.admin import NewPartitions
 
-from banditstream.kafka import clients
+from banditstream.kafka import clients, topics
 from tests.worker.live import metrics, refusal
 
 
@@ -69,7 +69,7 @@ def test_topics_may_differ_in_partitions_and_grow_while_windows_are_open(site):
     for roles in (["clicks"], ["impressions"], ["decisions", "outcomes", "relay"]):
         site.visit(300, owe=True)
         grow(site, *roles)
-        site.wait(lambda roles=roles: len(site.ends(roles[-1])) == 6, "the new partitions")
+        topics._wait_for_leaders(site.admin, list(map(site.topic, roles)))
         site.partitioners[roles[0]] = lambda event: (event["id"], zlib.crc32(event["id"].encode()) % 6)
         site._writers.clear()
     site.visit(300)

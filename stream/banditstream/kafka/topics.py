@@ -116,14 +116,13 @@ def inspect_topics(kafka: Kafka) -> list[Topic]:
     with _admin(kafka, "read the topics' settings") as (admin, cluster):
         for role in ROLES:
             name = kafka.topic(role)
-            if name not in cluster.topics:
-                topics.append(Topic(role, name, 0, 0, {}))
-                continue
-            partitions = cluster.topics[name].partitions.values()
-            (future,) = admin.describe_configs([ConfigResource(ResourceType.TOPIC, name)]).values()
-            config = {key: str(entry.value) for key, entry in future.result().items()}
-            replicas = min((len(partition.replicas) for partition in partitions), default=0)
-            topics.append(Topic(role, name, len(partitions), replicas, config))
+            topic = Topic(role, name, 0, 0, {})
+            if name in cluster.topics:
+                partitions = cluster.topics[name].partitions.values()
+                replicas = min((len(partition.replicas) for partition in partitions), default=0)
+                with _ignoring(KafkaError.UNKNOWN_TOPIC_OR_PART):  # it is just being deleted
+                    topic = Topic(role, name, len(partitions), replicas, _config(admin, name))
+            topics.append(topic)
     return topics
 
 
@@ -151,32 +150,30 @@ def check_for_worker(settings: Settings) -> int:
     Where the worker may not read the topics' settings, it goes on and assumes a stock broker's limit.
     """
     kafka = settings.kafka
-    admin, roles = clients.admin(kafka), dict.fromkeys([*_STATE, *_OUTPUTS])
-    limits, harms = [int(kafka.client.get("message.max.bytes", LARGE_BYTES))], []
-    for role, config in zip(roles, _configs(admin, [kafka.topic(role) for role in roles]), strict=True):
-        if config and role in _STATE:
-            harms += _harms(settings, Topic(role, kafka.topic(role), 1, 1, config))
-        if role in _OUTPUTS:
-            limits.append(int(config.get("max.message.bytes", STOCK_BYTES)))
-    if harms:
+    configs = _readable_configs(kafka, dict.fromkeys([*_STATE, *_OUTPUTS]))
+    checked = [Topic(role, kafka.topic(role), 1, 1, configs[role]) for role in _STATE if role in configs]
+    if harms := [harm for topic in checked for harm in _harms(settings, topic)]:
         raise ClusterError("; ".join(harms))
+    limits = [int(configs.get(role, {}).get("max.message.bytes", STOCK_BYTES)) for role in _OUTPUTS]
+    limits.append(int(kafka.client.get("message.max.bytes", LARGE_BYTES)))
     return max(min(limits), STOCK_BYTES)
 
 
-def _configs(admin: AdminClient, names: list[str]) -> list[dict[str, str]]:
-    """Each topic's settings, or none where they cannot be read."""
+def _config(admin: AdminClient, name: str) -> dict[str, str]:
+    (future,) = admin.describe_configs(
+        [ConfigResource(ResourceType.TOPIC, name)], request_timeout=_ANSWER_S
+    ).values()
+    return {key: str(entry.value) for key, entry in future.result().items()}
+
+
+def _readable_configs(kafka: Kafka, roles: Iterable[Role]) -> dict[Role, dict[str, str]]:
+    admin, configs = clients.admin(kafka), {}
     with suppress(KafkaException):
-        cluster = admin.list_topics(names[0], timeout=_ANSWER_S)
-        if cluster.controller_id not in cluster.brokers:  # as in the embedded broker: it never answers
-            return [{} for _ in names]
-    resources = [ConfigResource(ResourceType.TOPIC, name) for name in names]
-    futures = admin.describe_configs(resources, request_timeout=_ANSWER_S)
-    return [
-        {}
-        if futures[each].exception()
-        else {key: str(entry.value) for key, entry in futures[each].result().items()}
-        for each in resources
-    ]
+        cluster = admin.list_topics(kafka.topic("model"), timeout=_ANSWER_S)
+        for role in roles if cluster.controller_id in cluster.brokers else ():  # the embedded broker has none
+            with _ignoring(KafkaError.TOPIC_AUTHORIZATION_FAILED):
+                configs[role] = _config(admin, kafka.topic(role))
+    return configs
 
 
 def delete_topics(kafka: Kafka) -> None:

@@ -11,9 +11,11 @@ from banditstream.engine.decisions import FLAGS, NOT_SHOWN, TS, UNRECORDED, Deci
 from banditstream.engine.joining.index import Index
 from banditstream.engine.joining.windows import Windows
 from banditstream.engine.names import Names
+from banditstream.engine.routing.clocks import backlog_ms
 from banditstream.formats.events import Click
 from banditstream.formats.relay import Parcel, in_runs
 from banditstream.formats.text import json_column
+from banditstream.settings import sections
 
 
 class Waiting(NamedTuple):
@@ -27,12 +29,12 @@ class Waiting(NamedTuple):
 
 
 class Join:
-    def __init__(self, shard: int, window_ms: int, index: Index, names: Names) -> None:
+    def __init__(self, shard: int, settings: sections.Join, index: Index, names: Names) -> None:
         self.shard = shard
-        self.windows = Windows()
+        self.windows = Windows(backlog_ms(settings))
         self.held: list[Waiting] = []
         self.changes = 0  # grows whenever a checkpoint would differ
-        self._window_ms, self._index, self._names = window_ms, index, names
+        self._window_ms, self._index, self._names = settings.window_ms, index, names
         self._unseen = False  # whether windows have opened since the held clicks were last tried
         self._late: set[int] = set()  # held clicks already counted as late
         self._used: Ints = np.zeros((2, 0), np.int64)  # offsets of clicks that changed a window, over its seq

@@ -62,7 +62,7 @@ class Joiner:
         return oldest_ms + self._settings.open_ms + 2 * SKEW_MS + 1 if overdue else 0
 
     def adopt(self, shard: int, tail: int) -> None:
-        self.joins[shard] = Join(shard, self._settings.window_ms, self._index, self._names)
+        self.joins[shard] = Join(shard, self._settings, self._index, self._names)
         self.tails[shard] = tail
 
     def reopen(self, shard: int, table: Decisions, reported_to: int) -> None:
@@ -145,13 +145,16 @@ class Joiner:
         return self._take(due, 0)
 
     def shed(self) -> Closed:
-        """Take the latest windows that do not fit in memory, whatever their clicks. A backlog waits."""
-        excess = 1 - self._settings.max_memory_mb * 1e6 / max(self.nbytes, 1)
+        """Take the latest windows that do not fit in memory, whatever their clicks.
+
+        A backlog's windows do not count, since a backlog can wait for memory instead.
+        """
+        prompt = sum(join.windows.prompt for join in self.joins.values()) / max(self.open_windows, 1)
+        excess = 1 - self._settings.max_memory_mb * 1e6 / max(prompt * self.nbytes, 1)
         if excess <= 0:
             return []
-        within_ms = backlog_ms(self._settings)
         return self._take(
-            lambda j: j.windows.pop_newest(math.ceil(excess * j.windows.size), within_ms), OVERFLOW
+            lambda join: join.windows.pop_newest(math.ceil(excess * join.windows.prompt)), OVERFLOW
         )
 
     def abandon(self, before_ms: dict[int, int]) -> Closed:

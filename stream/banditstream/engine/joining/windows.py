@@ -19,11 +19,15 @@ class _Chunk(NamedTuple):
     oldest_ts: int
     oldest_decided: int
     nbytes: int
+    prompt: int
 
 
 class Windows:
-    def __init__(self) -> None:
-        self.size = self.nbytes = 0
+    """`prompt` counts those that were decided within `backlog_ms` of their `ts`. The others are a backlog."""
+
+    def __init__(self, backlog_ms: int) -> None:
+        self.size = self.nbytes = self.prompt = 0
+        self._backlog_ms = backlog_ms
         self._chunks: list[_Chunk] = []
 
     @property
@@ -79,19 +83,22 @@ class Windows:
             limit -= closed[-1].size
         return closed
 
-    def pop_newest(self, count: int, within_ms: int) -> list[Decisions]:
-        """Take up to `count` of the latest windows that were decided within this long of their `ts`."""
+    def pop_newest(self, count: int) -> list[Decisions]:
+        """Take up to `count` of the latest prompt windows."""
         closed: list[Decisions] = []
         for at in reversed(range(len(self._chunks))):
             if count <= 0:
                 break
-            numbers = self._chunks[at].table.numbers
-            prompt = numbers[:, DECIDED] - numbers[:, TS] <= within_ms
+            prompt = self._are_prompt(self._chunks[at].table)
             prompt[np.flatnonzero(prompt)[:-count]] = False
             if prompt.any():
                 closed.insert(0, self._take(at, prompt))
                 count -= closed[0].size
         return closed
+
+    def _are_prompt(self, table: Decisions) -> Mask:
+        prompt: Mask = table.numbers[:, DECIDED] - table.numbers[:, TS] <= self._backlog_ms
+        return prompt
 
     def _take(self, at: int, wanted: Mask) -> Decisions:
         table, rows = self._remove(at), np.flatnonzero(wanted)
@@ -111,12 +118,15 @@ class Windows:
             gaps = np.flatnonzero(np.diff(seqs) > 1)
             runs[1:1] = np.column_stack([seqs[gaps] + 1, seqs[gaps + 1]]).ravel().tolist()
         oldest = int(table.numbers[:, TS].min()), int(table.numbers[:, DECIDED].min())
-        self._chunks.insert(at, chunk := _Chunk(table, first, runs, *oldest, table.nbytes))
+        prompt = int(np.count_nonzero(self._are_prompt(table)))
+        self._chunks.insert(at, chunk := _Chunk(table, first, runs, *oldest, table.nbytes, prompt))
+        self.prompt += prompt
         self.size += table.size
         self.nbytes += chunk.nbytes
 
     def _remove(self, at: int) -> Decisions:
         chunk = self._chunks.pop(at)
+        self.prompt -= chunk.prompt
         self.size -= chunk.table.size
         self.nbytes -= chunk.nbytes
         return chunk.table

@@ -75,10 +75,34 @@ def long_run(site: Site, count: int) -> None:
         retired = site.sent // ROUND * 10
         print(f"{site.sent:,} impressions, {retired:,} arms gone: {resident_mb(worker):.0f} MB", flush=True)
     site.drain(600)
-    engine = site.stored()
+    cells = site.stored().knowledge.cells
     print(f"peak: {resident_mb(worker, 'VmHWM'):.0f} MB")
     print(f"restores after a failure: {len(worker.events('after a failure'))}")
-    print(f"the stored model: {engine.sharing.learned:,} outcomes in {engine.ledger.size} rows")
+    print(f"the stored model: {cells.standing.learned:,} outcomes in {len(cells.rows)} rows")
+
+
+def wide_restart(site: Site, columns: int = 257, arms: int = 190) -> None:
+    """Every arm has outcomes, in every shard. The model is then stored whole and read again."""
+    site.configure(
+        model={"context_dim": columns, "arm_dim": 0, "alpha": None, "ridge": None, "shared_ridge": None}
+    )
+    site.produce("arms", [{"id": f"a{n}"} for n in range(arms)])
+    contexts = np.random.default_rng(0).random((24 * arms, columns)).round(3).tolist()
+    worker = site.ready_worker()
+    site.produce(
+        "impressions",
+        [{"id": n, "context": x, "shown": {"arms": [f"a{n % arms}"]}} for n, x in enumerate(contexts)],
+    )
+    for when in ("after learning", "after a restart"):
+        site.drain(600)
+        site.wait(lambda worker=worker: metrics(worker)["model_outcomes"] == len(contexts), "the model", 600)
+        time.sleep(15)  # for a solve
+        print(
+            f"{columns} columns and {arms} arms, {when}: peak {resident_mb(worker, 'VmHWM'):.0f} MB",
+            flush=True,
+        )
+        worker.stop()
+        worker = site.ready_worker()
 
 
 def main() -> None:
@@ -92,6 +116,8 @@ def main() -> None:
                 join = {"max_decision_delay_s": float("inf")}
                 with Site(cluster.address, folder, PARTITIONS, {}, join=join) as site:
                     measure(site, count)
+        with Site(cluster.address, folder, PARTITIONS, {}) as site:
+            wide_restart(site)
 
 
 if __name__ == "__main__":

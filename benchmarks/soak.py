@@ -7,13 +7,26 @@ import tempfile
 import time
 
 from tests.broker import Cluster
-from tests.worker.live import Site
+from tests.worker.live import Site, metrics
+from tests.worker.test_group_features import SCHEMA, Shop
 
 WORKERS, PARTITIONS, BATCH = 3, 12, 1000
 
 
+class SteadyShop(Shop):
+    """Arms come and none goes, since with slates or a half-life only unfolded arms can be solved directly."""
+
+    expiring = False
+
+    def replace_arm(self) -> None:
+        self.add_arm()
+
+
 def soak(site: Site, cluster: Cluster, options: argparse.Namespace) -> None:
-    """The faults are spread evenly over the traffic, and each waits until a worker is serving again."""
+    """The faults are spread evenly over the traffic, and each waits until a worker is serving again.
+
+    Every other kill is the learner's.
+    """
     chance = random.Random(options.seed)
     faults = ["worker"] * options.kills
     for node in range(options.restarts):
@@ -28,7 +41,8 @@ def soak(site: Site, cluster: Cluster, options: argparse.Namespace) -> None:
             assert all(worker.poll() is None for worker in workers), f"a worker stopped{site.logs()}"
             if fault == "worker":
                 serving = site.wait(lambda: [w for w in workers if w.events("worker ready")], "a worker")
-                workers.remove(victim := chance.choice(serving))
+                learners = [each for each in serving if metrics(each)["learner"]]
+                workers.remove(victim := chance.choice(learners if learners and number % 2 else serving))
                 victim.kill()
                 workers.append(site.worker())
             elif fault == "broker":
@@ -58,17 +72,25 @@ def main() -> None:
     parser.add_argument("--restarts", type=int, default=3, help="of brokers, with SIGKILL")
     parser.add_argument("--rate", type=float, default=10_000, help="impressions a second")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--plain",
+        action="store_true",
+        help="vectors and retiring arms, in place of named features, slates, shadow traffic and a half-life",
+    )
     options = parser.parse_args()
+    kind, sections = Site, {}
+    if not options.plain:
+        kind, sections = SteadyShop, {"model": {"half_life_s": 120.0}, "features": {"context": SCHEMA}}
     # No staleness, so that every impression that waited for a restart must still get its true reward.
     join = {"window_s": 20.0, "grace_s": 2.0, "max_decision_delay_s": float("inf")}
     client = {"session.timeout.ms": "4000", "transaction.timeout.ms": "6000"}
     with (
         tempfile.TemporaryDirectory() as folder,
         Cluster(3) as cluster,
-        Site(cluster.address, folder, PARTITIONS, client, join=join) as site,
+        kind(cluster.address, folder, PARTITIONS, client, join=join, **sections) as site,
     ):
         soak(site, cluster, options)
-        audit, engine = site.audit(), site.stored()
+        audit, stored = site.audit(), site.stored()
         for name in ("impressions", "clicks", "decisions", "outcomes", "rewarded", "learned", "dead_letters"):
             print(f"{name}: {audit.counts[name]:,}")
         print(f"distinct impressions sent: {site.sent:,}")
@@ -77,8 +99,9 @@ def main() -> None:
         print(f"lost, doubled or wrong: {audit.faults.total()}")
         audit.check()
         assert audit.counts["decisions"] >= site.sent >= options.impressions
-        print(f"largest error of the stored model: {audit.check_model(engine):.1e}")
-        print(f"model rows: {engine.ledger.size}")
+        print(f"largest error of the stored model: {audit.check_model(stored):.1e}")
+        assert audit.solved, "the model was not compared with a direct solve"
+        print(f"model rows: {len(stored.knowledge.cells.rows)}")
 
 
 if __name__ == "__main__":

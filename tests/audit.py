@@ -21,6 +21,26 @@ def _parsed(value):
     return event if isinstance(event, dict) and "id" in event else None
 
 
+def _in_first_slot(sums):
+    """Each arm's moments, with its slots weighed by their effects as docs/mathematics.md has it."""
+    merged, effect = {arm: moments.copy() for (arm, slot), moments in sums.items() if slot == 0}, 1.0
+    reward, squares = sum(sums.values(), np.zeros((2, 2)) if not sums else 0)[:2, 1]
+    for slot in range(1, max((slot for _, slot in sums), default=0) + 1):
+        here = {arm: moments for (arm, own), moments in sums.items() if own == slot}
+        earned, expected = 2 * (squares / reward if reward else 1) * np.array([effect, 1])
+        for arm in here.keys() & merged.keys():
+            both = merged[arm][2:, 2:] + here[arm][2:, 2:]
+            weights = np.linalg.inv(both + np.diag(1e-9 * both.diagonal() + (both.diagonal() == 0)))
+            earned += merged[arm][0, 2:] @ weights @ here[arm][1, 2:]
+            expected += here[arm][0, 2:] @ weights @ merged[arm][1, 2:]
+        effect = np.clip(earned / expected, 0.01, 100)
+        for arm, moments in here.items():
+            factors = np.full(len(moments), effect)
+            factors[1] = 1  # the reward stays as it is
+            merged[arm] = merged.get(arm, 0) + moments * np.outer(factors, factors)
+    return merged
+
+
 class Audit:
     """`read(role)` gives a topic's committed (partition, offset, value), in order within each partition.
 
@@ -83,7 +103,10 @@ class Audit:
             elif cause is None:
                 yield event
             else:
-                self._expect("pool" in cause or "slots" in cause, "sound event rejected", (event, cause))
+                misshapen = role == "arms" and len(event.get("features", ())) != self._settings.model.arm_dim
+                self._expect(
+                    misshapen or "pool" in cause or "slots" in cause, "sound event rejected", (event, cause)
+                )
 
     def _heap(self, impressions, decisions, outcomes):
         homes = {}
@@ -148,7 +171,9 @@ class Audit:
             self._learned[cell].append(np.array(rows))
 
     def _check_rewards(self, outcome, rewards, excluded, reused):
-        """A click belongs to the first decision of its id in whose window it falls."""
+        """A click belongs to its id's first decision in whose window it falls, if that is not cut short."""
+        if excluded in ("lost", "overflow"):
+            return
         end, arms = outcome["ts"] + 1000 * self._settings.join.window_s, outcome["arms"]
         clicks = self._clicks.pop(outcome["id"], [])
         if later := [click for click in clicks if click["ts"] > end]:
@@ -161,9 +186,7 @@ class Audit:
             elif click["ts"] <= end and arm in arms:
                 earned[arms.index(arm)].append(click.get("reward", 1.0))
         reason = "stale" if outcome.get("stale") else "not_shown" if hidden else None
-        if excluded in ("lost", "overflow"):
-            right = True
-        elif reused or outcome["id"] in self._delayed:
+        if reused or outcome["id"] in self._delayed:
             right = all(map(list.__contains__, earned, rewards)) and (excluded == reason or not excluded)
         else:
             right = rewards == list(map(max, earned)) and excluded == reason
@@ -183,8 +206,11 @@ class Audit:
         spec, sums = cells.spec, self._sums(cells.spec, cells.standing.clock_ms)
         single = all(slot == 0 for _, slot in sums)
         error = self._statistics_error(spec, totals, sums, single)
-        if single and spec.half_life_s is None and spec.ridge and not self.counts["shadow"]:
-            error = max(error, self._solve_error(spec, journal.model(), sums))
+        # A fold fixes an arm's terms at the slot effects, fading and features known at that moment.
+        foldable = single and spec.half_life_s is None and not self.counts["shadow"]
+        self.solved = bool(spec.ridge and (foldable or not totals.archive.size))
+        if self.solved:
+            error = max(error, self._solve_error(spec, journal.model(), _in_first_slot(sums)))
         assert error <= TOLERANCE, f"the stored model is {error:.3g} away from the outcomes"
         return error
 
@@ -222,7 +248,7 @@ class Audit:
     def _solve_error(self, spec, model, sums):
         """One ridge regression over the shared coefficients and those of every arm that was ever shown."""
         dim, shared = spec.context_dim, spec.context_dim * spec.arm_dim
-        arms = sorted({arm for arm, _ in sums} | set(model.arms))
+        arms = sorted(set(sums) | set(model.arms))
         precision = np.diag([spec.shared_ridge] * shared + [spec.ridge] * dim * len(arms)).astype(float)
         target, places = np.zeros(len(precision)), {}
         for number, arm in enumerate(arms):
@@ -230,7 +256,7 @@ class Audit:
             at = np.r_[:shared, shared + number * dim : shared + (number + 1) * dim]
             lift = np.vstack([np.kron(np.eye(dim), features[:, None]), np.eye(dim)])
             places[arm] = at, lift
-            if (moments := sums.get((arm, 0))) is not None:
+            if (moments := sums.get(arm)) is not None:
                 precision[np.ix_(at, at)] += lift @ moments[2:, 2:] @ lift.T
                 target[at] += lift @ moments[1, 2:]
         covariance = np.linalg.inv(precision)

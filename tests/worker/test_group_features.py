@@ -11,6 +11,8 @@ SCHEMA = {"age": {"type": "number", "missing": "center"}, "new": "boolean", "dev
 class Shop(Site):
     """Rewrites the plain site's events as it sends them. An impression sent twice stays the same."""
 
+    expiring = True
+
     def encoded(self, context):
         return [1, context["age"], *(context["device"] == each for each in "abc"), 2 * context["new"] - 1]
 
@@ -20,7 +22,11 @@ class Shop(Site):
     def _varied(self, role, event):
         number = int(event["id"][1:])
         if role == "arms":
-            return event | {"expires": int(1000 * (time.time() + 5))} if number % 7 == 6 else event
+            return (
+                event | {"expires": int(1000 * (time.time() + 5))}
+                if number % 7 == 6 and self.expiring
+                else event
+            )
         if role == "clicks":
             return event | {"arm": f"a{number % 5}", "reward": 2.5} if number % 3 else event
         context = {"age": event["context"][1], "new": number % 2 == 0, "device": "abc"[number % 3]}
@@ -33,7 +39,11 @@ def test_kills_lose_and_double_nothing_with_every_feature_on(kafka, tmp_path):
     join = {"max_decision_delay_s": float("inf")}
     with Shop(kafka, tmp_path, model=model, join=join, features={"context": SCHEMA}) as shop:
         with shop.traffic():
-            trips = [f"SIGKILL:{t}:{s}" for t in ("decisions", "outcomes") for s in ("offsets", "committed")]
+            trips = [
+                f"SIGKILL:{t}:{s}"
+                for t in ("decisions", "outcomes", "model")
+                for s in ("offsets", "committed")
+            ]
             for worker in [shop.worker(trip=trip) for trip in trips]:
                 assert worker.wait(240) == -signal.SIGKILL and worker.events("tripped"), worker.log
             shop.ready_worker()

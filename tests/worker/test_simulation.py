@@ -105,8 +105,8 @@ def test_the_audit_notices_a_model_that_is_slightly_off():
 def test_workers_learn_from_each_other_within_a_second():
     simulation = Simulation(0, checkpoint_s=0.25)
     members = [simulation.members[simulation.start()] for _ in range(3)]
-    simulation.traffic(10, every_s=0.1)
-    simulation.run(4)
+    simulation.traffic(12, every_s=0.1)
+    simulation.run(6)
     for _ in range(6):
         committed = simulation.stored().knowledge.cells.standing.learned
         simulation.run(1)

@@ -28,7 +28,7 @@ def refuse(what: str) -> None:
 class Replica:
     def __init__(self, settings: Settings, waiter: Waiter, lost: Lost = refuse) -> None:
         """Reads to the learner's last commit. Raises `SettingsError`, `ClusterError` or `Interrupted`."""
-        self.settings, self.waiter, self.lost = settings, waiter, lost
+        self.settings, self.waiter, self._report = settings, waiter, lost
         self.journal = Journal(settings)
         self._reader = waiter.link.reader("model")
         mark = self.mark = mark_of(waiter.link.committed("lessons", [0], stable=False) or {})
@@ -52,11 +52,15 @@ class Replica:
             if 0 < wanted <= journal.serial:
                 return  # a dead learner's open transaction may follow: do not wait for it
         if not journal.upgrade() or journal.serial < wanted:
-            if mark_of(self.waiter.link.committed("lessons", [0], stable=False) or {}) != mark:
-                raise Interrupted("the model has moved on while it was being read")
-            self.lost(
-                f"the state is missing from {self.settings.kafka.topic('model')}, which was emptied or cut"
-            )
+            topic = self.settings.kafka.topic("model")
+            self.lost(f"the state is missing from {topic}, which was emptied or cut", mark)
+
+    def lost(self, what: str, mark: ModelMark | None) -> None:
+        """Report a loss, unless the learner has moved on from `mark`, which may only look like one."""
+        committed = self.waiter.link.committed("lessons", [0], stable=True)
+        if committed is None or mark_of(committed) != mark:
+            raise Interrupted("the model has moved on while it was being read")
+        self._report(what)
 
     def poll(self, wait_s: float = 0) -> None:
         while (records := self._reader.read(LARGE, wait_s)).values:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count
 
+from msgspec.structs import replace
+
 from banditstream.arrays import Floats
 from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.journal import blob_keys
@@ -38,10 +40,10 @@ class Tenure:
             self._journal.serial, self.learner.needs_snapshot = self._mark.serial, True
         kept = replica.waiter.ranges("lessons", [0])[0]
         if knowledge.lessons_next not in kept:
-            replica.lost(gone(replica.settings.kafka.topic("lessons"), knowledge.lessons_next, kept))
+            replica.lost(gone(replica.settings.kafka.topic("lessons"), knowledge.lessons_next, kept), mark)
             knowledge.lessons_next, knowledge.kept, self.learner.needs_snapshot = kept[0], [], True
             knowledge.cells.recount()
-        self._stored_next = knowledge.lessons_next
+        self._stored_next, self._committed = knowledge.lessons_next, mark
         self._stored = self._signature() if mark else None
         self._rejected: list[Rejected] = []
         self._spent: list[Kept] = []
@@ -124,7 +126,7 @@ class Tenure:
         entries = self._journal.write(learner.needs_snapshot or self._journal.overdue, self._replica.position)
         last = (len(entries) - 1) // PARTS_AT_ONCE * PARTS_AT_ONCE
         self._write(entries[:last])
-        self._mark = ModelMark(relay.VERSION, self._journal.serial, self._journal.model_from)
+        self._mark = replace(self._mark, serial=self._journal.serial, model_from=self._journal.model_from)
         self._stored_next, self._stored, learner.needs_snapshot = (
             self.knowledge.lessons_next,
             self._signature(),
@@ -151,7 +153,9 @@ class Tenure:
 
     def _statistics(self, blob: lessons.Blob) -> Statistics:
         if (found := self._replica.statistics(blob)) is None:
-            self._replica.lost(f"{self._replica.settings.kafka.topic('model')} has lost {blob.name}")
+            self._replica.lost(
+                f"{self._replica.settings.kafka.topic('model')} has lost {blob.name}", self._committed
+            )
         return found or Cells(self.knowledge.cells.spec).whole()
 
     def _past(self, start: int) -> Iterator[tuple[int, Lesson]]:
@@ -176,6 +180,8 @@ class Tenure:
 
     def _commit(self, entries: Sequence[Entry], *others: Outgoing) -> None:
         keys, values = zip(*entries, strict=True)
+        self._mark = replace(self._mark, commits=self._mark.commits + 1)
         commit = Commit("lessons", 0, self._stored_next, relay.write_mark(self._mark))
         if self._store:
             self._store([Outgoing("model", keys, values, [0] * len(keys)), *others], commit)
+            self._committed = self._mark

@@ -79,6 +79,7 @@ class ModelMark(Struct, frozen=True):
     v: int
     serial: int
     model_from: int
+    commits: int = 0  # counts transactions, also those of a change that was never finished
 
 
 class _Versioned(Struct):

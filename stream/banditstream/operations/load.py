@@ -9,6 +9,7 @@ from confluent_kafka import KafkaException
 
 from banditstream.arrays import Floats, Ints
 from banditstream.errors import ClusterError
+from banditstream.formats import version1
 from banditstream.formats.relay import Bookmark, read_mark
 from banditstream.kafka import clients
 from banditstream.kafka.link import KafkaLink
@@ -92,13 +93,21 @@ class Load:
     def _worked_off(self, outcomes: bool) -> bool:
         if not self._has_read("impressions"):
             return False
-        if not self._link.committed("relay", [0], stable=False):
-            return True  # not a worker, but something that is measured beside one
-        shards = self._link.committed("relay", self._partitions, stable=False) or {}
-        bookmarks = [read_mark(commit.metadata, Bookmark) for commit in shards.values()]
-        return not outcomes or (
-            all(each and each.head == each.tail for each in bookmarks) and self._has_read("lessons")
-        )
+        if not outcomes:
+            return True
+        # Version 1 keeps its bookmarks with the impressions, and what is measured beside a worker has none.
+        shards = self._link.committed("relay", self._partitions, stable=False)
+        commits = (
+            shards or self._link.committed("impressions", self._partitions, stable=False) or {}
+        ).values()
+        bookmarks = [
+            read_mark(commit.metadata, Bookmark)
+            if shards
+            else read_mark(commit.metadata, version1.Bookmark, 1)
+            for commit in commits
+        ]
+        closed = all(each.head == each.tail for each in bookmarks if each)
+        return closed and (not shards or self._has_read("lessons"))
 
     def _has_read(self, role: Role) -> bool:
         ends = self._ends(role)

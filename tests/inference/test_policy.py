@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,9 +80,18 @@ def test_unusable_contexts_are_refused(contexts, cause):
         random_policy().probabilities(contexts)
 
 
+def test_a_file_from_the_first_release_opens_whole():
+    loaded, original = (
+        load_policy(Path(__file__).with_name("files") / "0.1.0.policy"),
+        random_policy(arm_dim=2, hidden=(3,)),
+    )
+    assert (loaded.digest, loaded.origin) == ("f429a43c6871", Origin(("x", "y")))
+    assert np.array_equal(loaded.probabilities(CONTEXTS), original.probabilities(CONTEXTS))
+
+
 def test_a_newer_version_is_refused(saved):
-    rewrite(saved, banditnet=np.frombuffer(b'{"version": 2}', np.uint8))
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+    rewrite(saved, banditnet=np.frombuffer(b'{"version": 3}', np.uint8))
+    with pytest.raises(InputError, match=r"version 3.*Upgrade"):
         load_policy(saved)
 
 

@@ -42,26 +42,23 @@ class SoftmaxPolicy(nn.Module):
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.log_sharpness.device)
 
-    def forward(self, contexts: Any, candidates: Ints | None = None) -> Tensor:
-        """Logits for every arm, or in the layout of `candidates`."""
+    def forward(self, contexts: Any, candidates: Ints | None = None, offered: Floats | None = None) -> Tensor:
+        """Logits for every arm, or in the layout of `candidates`. `offered` has their features."""
         inputs = self.tensor(contexts)
-        if inputs.dtype == torch.float64 and not isinstance(self.network, Network):
-            inputs = inputs.float()
-        if candidates is None:
-            return torch.mul(self.network(inputs).float(), self.sharpness)
-        columns = self.tensor(np.maximum(candidates, 0))
-        if isinstance(self.network, Network):  # score only the arms in play, however many have retired
-            arms, columns = torch.unique(columns, return_inverse=True)
-            scores = self.network(inputs, arms)
+        columns = None if candidates is None else self.tensor(np.maximum(candidates, 0))
+        if isinstance(self.network, Network):
+            scores: Tensor = self.network(inputs, columns, offered)
         else:
-            scores = self.network(inputs).float()
-        logits = torch.gather(scores, 1, columns) * self.sharpness
-        return logits.masked_fill(self.tensor(candidates < 0), _EXCLUDED)
+            scores = self.network(inputs.float() if inputs.dtype == torch.float64 else inputs).float()
+            scores = scores if columns is None else scores.gather(1, columns)
+        logits = scores * self.sharpness
+        return logits if candidates is None else logits.masked_fill(self.tensor(candidates < 0), _EXCLUDED)
 
     def logged(self, feedback: Feedback, rows: Ints) -> tuple[Tensor, Tensor]:
         """For these rows, the candidates' logits and the shown arm's column, as (rows, 1)."""
         candidates, column = feedback.candidates(rows)
-        return self.forward(feedback.contexts[rows], candidates), self.tensor(column).long()[:, None]
+        offered = None if feedback.candidate_features is None else feedback.candidate_features[rows]
+        return self.forward(feedback.contexts[rows], candidates, offered), self.tensor(column).long()[:, None]
 
     def log_probabilities(self, feedback: Feedback, rows: Ints) -> Tensor:
         """log π(shown arm) for these rows."""

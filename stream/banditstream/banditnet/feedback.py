@@ -51,13 +51,14 @@ class Feedback:
     pool: Ints | None = None  # each row's candidate set; without it every arm is a candidate
     users: Hashes | None = None
     slots: Ints | None = None  # from 0
+    candidate_features: Floats | None = None  # (rows, candidates, dim), laid out as each row's pool or `arms`
     context_names: Sequence[str] = ()  # the field behind each column, and "" for a constant; a frame's own
     origin: Origin = field(default_factory=Origin)  # what the exported policy will know of its inputs
 
     def __post_init__(self) -> None:
         for name, value in self._as_arrays().items():
             object.__setattr__(self, name, value)
-        for name in ("contexts", "rewards", "propensities", "pool", "users", "slots"):
+        for name in ("contexts", "rewards", "propensities", "pool", "users", "slots", "candidate_features"):
             column = getattr(self, name)
             if column is not None and len(column) != len(self):
                 raise InputError(f"`{name}` has {len(column):,} rows, but `shown` has {len(self):,}")
@@ -65,6 +66,12 @@ class Feedback:
             raise InputError(f"`arm_features` needs one row for each of the {len(self.arms)} arms")
         if (self.pools is None) != (self.pool is None):
             raise InputError("`pools` and `pool` go together")
+        if self.candidate_features is not None:
+            width = len(self.arms) if self.pools is None else self.pools.shape[1]
+            if self.candidate_features.shape[1:-1] != (width,):
+                raise InputError(f"`candidate_features` needs the shape (rows, {width}, features)")
+            for row, *_ in np.argwhere(~(np.abs(self.candidate_features) < 1e100))[:1]:
+                raise InputError(f"row {row + 1}: a candidate's feature is too large or not finite")
         check_feedback(self.rewards, self.propensities)
         unknown = np.flatnonzero((self.shown < 0) | (self.shown >= len(self.arms)))
         if unknown.size:
@@ -80,8 +87,9 @@ class Feedback:
             arrays["arm_features"], names = _from_frame(self.arm_features)
             origin = replace(origin, arm_columns=names)
         arrays["origin"] = origin
-        for name in ("rewards", "propensities"):
-            arrays[name] = as_floats(f"`{name}`", getattr(self, name))
+        for name in ("rewards", "propensities", "candidate_features"):
+            if (values := getattr(self, name)) is not None:
+                arrays[name] = as_floats(f"`{name}`", values)
         for name in ("shown", "pools", "pool", "slots"):
             if (values := getattr(self, name)) is not None:
                 arrays[name] = _whole_numbers(name, values)

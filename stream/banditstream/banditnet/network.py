@@ -1,7 +1,8 @@
 """The default network. `banditstream.inference.NetworkPolicy` computes the same scores with NumPy.
 
-score(x, a) = [h(x), 1] · (e[a] + W v[a]), where h is a ReLU network on the standardised context,
-e[a] is learned for each arm, and v[a] holds the arm's standardised features.
+score(x, a) = [h(x), 1] · (e[a] + W v[a] + U c), where h is a ReLU network on the standardised context,
+e[a] is learned for each arm, v[a] holds the arm's standardised features, and c those that it has for
+this request.
 """
 
 from collections.abc import Sequence
@@ -15,11 +16,12 @@ from torch import Tensor, nn
 from banditstream.arrays import Floats, Ints
 from banditstream.banditnet.feedback import Feedback
 from banditstream.errors import InputError
-from banditstream.inference import CLIP, NetworkPolicy, Origin, Scaling
+from banditstream.inference import CLIP, CandidateWeights, NetworkPolicy, Origin, Scaling
 
 HIDDEN = (256, 256)
 _JITTER = 0.3  # standard deviations; it spreads a rare reward to similar contexts
 _CHUNK = 4096
+_SCALED_ROWS = 20_000  # whose candidates set the scale of their features
 
 
 class Network(nn.Module):
@@ -47,22 +49,39 @@ class Network(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(before, after) for before, after in pairwise(sizes))
         self.own = nn.Parameter(torch.zeros(len(self.arms), sizes[-1] + 1))
         self.shared = nn.Parameter(torch.zeros(features.shape[1], sizes[-1] + 1))
+        self.candidate_scaling = _candidate_scaling(feedback, rows)
+        self.candidate = nn.Parameter(torch.zeros(len(self.candidate_scaling.mean), sizes[-1] + 1))
 
-    def forward(self, contexts: Tensor, arms: Tensor | None = None) -> Tensor:
-        """Scores, (rows, arms), for these positions in the feedback's arms or for all."""
+    def forward(
+        self, contexts: Tensor, candidates: Tensor | None = None, offered: Floats | None = None
+    ) -> Tensor:
+        """Scores for all of the feedback's arms, or in the layout of `candidates`, which are positions there.
+
+        `offered` has the candidates' features, in the same layout.
+        """
         hidden = ((contexts - self.mean) * self.factor).float().clamp_(-CLIP, CLIP)
         if self.training:
             hidden += torch.empty_like(hidden).uniform_(-_JITTER, _JITTER)
         for layer in self.layers:
             hidden = layer(hidden).relu_()
-        chosen = slice(None) if arms is None else arms
+        # Only the arms in play are scored, however many have retired.
+        chosen, columns = (
+            (slice(None), None) if candidates is None else torch.unique(candidates, return_inverse=True)
+        )
         vectors, features = self.own[self.owners[chosen]], self.arm_features[chosen]
         if features.shape[1]:
             if self.training:
                 # An arm that arrives later has only its features, so the network practises that case.
                 vectors = vectors * (torch.rand_like(vectors[:, :1]) < 0.5)
             vectors = vectors + features @ self.shared
-        return torch.addmm(vectors[:, -1], hidden, vectors[:, :-1].T)
+        scores = torch.addmm(vectors[:, -1], hidden, vectors[:, :-1].T)
+        if columns is not None:
+            scores = scores.gather(1, columns)
+        if offered is None:
+            return scores
+        slopes = torch.addmm(self.candidate[:, -1], hidden, self.candidate[:, :-1].T)
+        scaled = torch.as_tensor(self.candidate_scaling.apply(offered), device=slopes.device)
+        return scores + (scaled * slopes[:, None]).sum(dim=2)
 
     def export(self, sharpness: float, origin: Origin) -> NetworkPolicy:
         """The softmax of `sharpness` times the scores, as a policy that runs without PyTorch."""
@@ -75,11 +94,23 @@ class Network(nn.Module):
             shared=_array(self.shared * sharpness),
             arm_scaling=self.arm_scaling,
             arm_features=self.latest_features,
+            candidate=CandidateWeights(self.candidate_scaling, _array(self.candidate * sharpness))
+            if len(self.candidate)
+            else None,
         )
 
 
 def _array(tensor: Any) -> Any:
     return tensor.detach().cpu().numpy().copy()
+
+
+def _candidate_scaling(feedback: Feedback, rows: Ints) -> Scaling:
+    if feedback.candidate_features is None:
+        return Scaling(np.zeros(0), np.zeros(0))
+    rows = rows[:: len(rows) // _SCALED_ROWS + 1]
+    candidates, features = feedback.candidates(rows)[0], feedback.candidate_features[rows]
+    table = features.reshape(-1, features.shape[2]) if candidates is None else features[candidates >= 0]
+    return _scaling(table, np.arange(len(table)), "candidate")
 
 
 def _scaling(table: Any, rows: Ints, kind: str) -> Scaling:

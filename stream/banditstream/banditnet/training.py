@@ -240,6 +240,8 @@ def _warm_start(
 
 
 def _check_network(policy: SoftmaxPolicy, feedback: Feedback) -> None:
+    if feedback.candidate_features is not None and not isinstance(policy.network, Network):
+        raise InputError("only the default network takes `candidate_features`")
     with torch.no_grad():
         shape = tuple(policy.eval()(feedback.contexts[np.arange(2)]).shape)
     if shape != (2, len(feedback.arms)):

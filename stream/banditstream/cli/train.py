@@ -83,7 +83,7 @@ def command(
     }
     write_atomically(report, reports.page(result, out.name, feedback.rewards, facts).encode())
     click.echo(f"Wrote policy {policy.digest} to {out}, and its report to {report}", err=True)
-    proposed = {"context": log.schema, "arm": log.arm_schema}
+    proposed = {"context": log.schema, "arm": log.arm_schema, "candidate": log.candidate_schema}
     if tables := [to_toml(table, f"features.{side}") for side, table in proposed.items() if table]:
         write_atomically(schema, "\n".join(tables).encode())
         click.echo(f"The policy takes features encoded by the schema in {schema}", err=True)

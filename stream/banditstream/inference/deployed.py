@@ -50,6 +50,8 @@ class PolicyFile:
                 f"{self._path} takes {policy.context_dim} context and {policy.arm_dim} arm features, but the "
                 f"settings give {context.dim} and {arm.dim}"
             )
+        if policy.candidate_dim:
+            raise SettingsError(f"{self._path} takes features of each candidate, and a worker passes it none")
         origin = policy.origin
         if origin.context_encoding != meaning(context) or (
             policy.arm_dim and origin.arm_encoding != meaning(arm)

@@ -11,7 +11,7 @@ import orjson
 from numpy.typing import ArrayLike, NDArray
 
 from banditstream import frames
-from banditstream.arrays import Floats, Mask
+from banditstream.arrays import Floats, Ints, Mask
 from banditstream.errors import InputError
 from banditstream.inference.columns import columns_by_name
 
@@ -36,6 +36,19 @@ class Scaling(NamedTuple):
         return scaled.clip(-CLIP, CLIP, out=scaled).astype(np.float32)
 
 
+class Offers(NamedTuple):
+    """Features that candidates have for one request, such as a score: one entry for each such pair."""
+
+    rows: Ints  # of the contexts
+    arms: Ints  # positions in the pool
+    features: ArrayLike  # (entries, candidate_dim)
+
+
+class CandidateWeights(NamedTuple):
+    scaling: Scaling
+    weights: Singles  # (candidate_dim, width + 1)
+
+
 @dataclass(frozen=True)
 class Origin:
     """What a policy's inputs meant in the log it came from. Each part is empty where it does not apply."""
@@ -47,11 +60,15 @@ class Origin:
     arm_columns: tuple[str, ...] = ()
     context_schema: dict[str, Any] | None = None  # what encodes named features
     arm_schema: dict[str, Any] | None = None
+    candidate_schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NetworkPolicy:
-    """A softmax over score(x, a) = [h(x), 1] · (own[a] + v[a] @ shared)."""
+    """A softmax over score(x, a) = [h(x), 1] · (own[a] + v[a] @ shared + c @ candidate).
+
+    v[a] holds the arm's features, and c those that it has for this request.
+    """
 
     arms: list[str]
     origin: Origin
@@ -60,7 +77,8 @@ class NetworkPolicy:
     own: Singles  # (arms, width + 1)
     shared: Singles  # (arm_dim, width + 1)
     arm_scaling: Scaling
-    arm_features: Floats  # (arms, arm_dim), as they were in the log
+    arm_features: Floats  # (arms, arm_dim), as they last were in the log
+    candidate: CandidateWeights | None = None
 
     def __repr__(self) -> str:
         return f"NetworkPolicy({self.digest}, {len(self.arms)} arms, {self.context_dim} context features)"
@@ -74,6 +92,10 @@ class NetworkPolicy:
         return len(self.shared)
 
     @property
+    def candidate_dim(self) -> int:
+        return len(self.candidate.weights) if self.candidate else 0
+
+    @property
     def reads_context(self) -> bool:
         return bool(self.context_scaling.is_read.any())
 
@@ -85,7 +107,9 @@ class NetworkPolicy:
         at, scaling = list(kept), self.context_scaling
         policy = replace(self, origin=origin, context_scaling=Scaling(scaling.mean[at], scaling.scale[at]))
         if not self.layers:
-            return replace(policy, own=self.own[:, [*at, -1]], shared=self.shared[:, [*at, -1]])
+            at.append(-1)
+            candidate = self.candidate and self.candidate._replace(weights=self.candidate.weights[:, at])
+            return replace(policy, own=self.own[:, at], shared=self.shared[:, at], candidate=candidate)
         (weights, biases), *deeper = self.layers
         return replace(policy, layers=[(weights[at], biases), *deeper])
 
@@ -102,6 +126,8 @@ class NetworkPolicy:
         }
         for depth, (weights, biases) in enumerate(self.layers):
             named[f"weights{depth}"], named[f"biases{depth}"] = weights, biases
+        if self.candidate:
+            (named["candidate_mean"], named["candidate_scale"]), named["candidate"] = self.candidate
         return named
 
     @cached_property
@@ -120,13 +146,18 @@ class NetworkPolicy:
         return _softmax(self._scores(contexts, self._vectors))
 
     def pool_probabilities(
-        self, contexts: ArrayLike, arm_ids: Sequence[str], arm_features: ArrayLike | None = None
+        self,
+        contexts: ArrayLike,
+        arm_ids: Sequence[str],
+        arm_features: ArrayLike | None = None,
+        offers: Offers | None = None,
     ) -> Floats:
         """(rows, len(arm_ids)): the policy over another pool of arms.
 
         An arm that the log lacked is scored by its features, or without any as the average arm is.
+        A candidate that `offers` lacks counts as having average features for the request.
         """
-        scores = self.pool_scores(contexts, arm_ids, arm_features)
+        scores = self.pool_scores(contexts, arm_ids, arm_features, offers)
         # Squeeze, in order, the scores whose exp would be 0: they still rank a slate or a candidate list.
         scores -= scores.max(axis=1, keepdims=True, initial=-np.inf)
         if (far := scores < -_FAR).any():
@@ -134,13 +165,32 @@ class NetworkPolicy:
         return _softmax(scores)
 
     def pool_scores(
-        self, contexts: ArrayLike, arm_ids: Sequence[str], arm_features: ArrayLike | None = None
+        self,
+        contexts: ArrayLike,
+        arm_ids: Sequence[str],
+        arm_features: ArrayLike | None = None,
+        offers: Offers | None = None,
     ) -> Floats:
         """The logits behind `pool_probabilities`."""
+        vectors = self._pool_vectors(arm_ids, arm_features)
+        if offers is None or self.candidate is None:
+            return self._scores(contexts, vectors)
+        (scaling, weights), features = self.candidate, offers.features
+        if frames.is_frame(features):
+            features = columns_by_name(
+                features, (), self.origin.candidate_schema, scaling.is_read, "candidate"
+            )
+        scaled = scaling.apply(_table(features, len(weights), "candidate features"))
+        scores, slopes = np.hsplit(self._scores(contexts, np.concatenate([vectors, weights])), [len(vectors)])
+        rows, arms = (_places(offers[side], len(scaled), scores.shape[side]) for side in (0, 1))
+        scores[rows, arms] += np.einsum("ij,ij->i", scaled, slopes[rows])
+        return scores
+
+    def _pool_vectors(self, arm_ids: Sequence[str], arm_features: ArrayLike | None) -> Singles:
         positions = np.array([self._positions.get(str(arm), -1) for arm in arm_ids], dtype=np.int64)
         known = positions >= 0
         if self.arm_dim == 0 or arm_features is None:
-            return self._scores(contexts, np.where(known[:, None], self._vectors[positions], self._average))
+            return np.where(known[:, None], self._vectors[positions], self._average)
         if frames.is_frame(arm_features):
             origin = self.origin
             arm_features = columns_by_name(
@@ -149,8 +199,7 @@ class NetworkPolicy:
         features = _table(arm_features, self.arm_dim, "arm features")
         if len(features) != len(positions):
             raise InputError(f"there are {len(positions)} arms but {len(features)} rows of arm features")
-        vectors = self.own[positions] * known[:, None] + self.arm_scaling.apply(features) @ self.shared
-        return self._scores(contexts, vectors)
+        return self.own[positions] * known[:, None] + self.arm_scaling.apply(features) @ self.shared
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -186,6 +235,15 @@ def _softmax(scores: Floats) -> Floats:
     np.exp(scores, out=scores)
     scores /= scores.sum(axis=1, keepdims=True)
     return scores
+
+
+def _places(values: Any, count: int, limit: int) -> Ints:
+    places = np.asarray(values)
+    if places.shape != (count,) or (
+        count and not (places.dtype.kind in "iu" and 0 <= places.min() <= places.max() < limit)
+    ):
+        raise InputError("each offer needs a row of the contexts and a position in the pool, counted from 0")
+    return places.astype(np.int64)
 
 
 def _table(values: ArrayLike, width: int, name: str) -> Floats:

@@ -10,9 +10,9 @@ import numpy as np
 
 from banditstream.errors import InputError
 from banditstream.files import archive_kind, open_arrays, write_atomically
-from banditstream.inference.policy import NetworkPolicy, Origin, Scaling
+from banditstream.inference.policy import CandidateWeights, NetworkPolicy, Origin, Scaling
 
-VERSION = 1
+VERSION = 2  # adds candidate features; a policy without them is still written as version 1
 MAX_BYTES = 2 << 30
 _HEADER = "banditnet"
 
@@ -29,7 +29,9 @@ class _Header(_Version):
 
 def save_policy(policy: NetworkPolicy, path: str | os.PathLike[str]) -> None:
     """Replace `path` in one step, so that a worker never reads half a policy."""
-    header = msgspec.json.encode(_Header(VERSION, policy.arms, policy.origin, len(policy.layers)))
+    header = msgspec.json.encode(
+        _Header(VERSION if policy.candidate else 1, policy.arms, policy.origin, len(policy.layers))
+    )
     arrays: dict[str, Any] = {_HEADER: np.frombuffer(header, np.uint8), **policy.arrays()}
     archive = io.BytesIO()
     np.savez(archive, **arrays)
@@ -80,6 +82,10 @@ def _policy(header: _Header, archive: Any) -> NetworkPolicy:
         weights = read(f"weights{depth}", np.float32, width, None)
         width = weights.shape[1]
         layers.append((weights, read(f"biases{depth}", np.float32, width)))
+    candidate = None
+    if header.version >= 2:
+        scales = scaling("candidate")
+        candidate = CandidateWeights(scales, read("candidate", np.float32, len(scales.mean), width + 1))
     return NetworkPolicy(
         arms=header.arms,
         origin=header.origin,
@@ -89,4 +95,5 @@ def _policy(header: _Header, archive: Any) -> NetworkPolicy:
         shared=read("shared", np.float32, arm_dim, width + 1),
         arm_scaling=arm_scaling,
         arm_features=read("arm_features", np.float64, arms, arm_dim),
+        candidate=candidate,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import softmax
 
 from banditstream.arrays import Floats, Ints, Mask
+from banditstream.inference import Offers
 from banditstream.offline.logs import Batch
 
 _LAST = -1e300
@@ -35,6 +36,15 @@ def dense(batch: Batch, first: int = 0) -> Iterator[tuple[slice, Batch, Mask]]:
     if len(live.starts):
         offered[np.repeat(np.arange(len(batch)), np.diff(live.starts)), live.candidates] = True
     yield slice(first, first + len(batch)), batch, offered
+
+
+def offers(batch: Batch) -> Offers | None:
+    """The candidates' features, by row and position in `batch.live.arms`."""
+    if batch.candidate_features is None:
+        return None
+    (starts, entries), live = batch.entries(), batch.live
+    arms = live.candidates if len(live.starts) else np.tile(np.arange(len(live.arms)), len(batch))
+    return Offers(np.repeat(np.arange(len(batch)), np.diff(starts)), arms, batch.candidate_features[entries])
 
 
 def ranked(scores: Floats, offered: Mask, slots: Ints) -> Floats:

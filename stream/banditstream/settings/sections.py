@@ -76,6 +76,7 @@ class Model(Struct, frozen=True):
 class Features(Struct, frozen=True):
     context: dict[str, Any] = field(default_factory=dict)
     arm: dict[str, Any] = field(default_factory=dict)
+    candidate: dict[str, Any] = field(default_factory=dict)
     file: str = ""
 
 

@@ -6,20 +6,42 @@ two folds, so its own reward never reaches its prediction.
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from banditstream.arrays import Floats, Ints
 from banditstream.model import statistics
+from banditstream.offline import choosing
 from banditstream.offline.estimators.groups import group_of
 from banditstream.offline.logs import Batch
 
 _FOLDS = 3
 _MAX_FEATURES = 64  # wider contexts keep their leading principal components
+_MAX_ARM_FEATURES = 8  # and as many of a candidate
 _MAX_BYTES = 256 << 20  # arms past what fits share one model
 _RIDGES = (1.0, 10.0, 100.0, 1e3, 1e4, 1e6)
 _MAX_CONSTANT_RIDGE = 100.0
 _CLIP = 10.0
+
+
+class _Whitening(NamedTuple):
+    """A mean and a projection that give uncorrelated features of unit variance, whatever their scale."""
+
+    mean: Floats
+    axes: Floats
+
+    @classmethod
+    def of(cls, values: Floats, most: int) -> "_Whitening":
+        mean, deviation = values.mean(axis=0), values.std(axis=0)
+        scale = np.where(deviation > 1e-12 * np.abs(mean), deviation, np.inf)
+        standard = (values - mean) / scale
+        variances, axes = np.linalg.eigh(standard.T @ standard / len(values))
+        kept = np.flatnonzero(variances > 1e-6)[-most:]
+        return cls(mean, axes[:, kept] / np.sqrt(variances[kept]) / scale[:, None])
+
+    def apply(self, values: Floats) -> Floats:
+        return ((values - self.mean) @ self.axes).clip(-_CLIP, _CLIP)
 
 
 class RewardModel:
@@ -30,8 +52,11 @@ class RewardModel:
         """
         batches = iter(batches)
         first = next(batches)
-        self._mean, self._axes = _whitening(first.contexts[:4096] if typical is None else typical)
-        dim = self._axes.shape[1] + 2
+        self._context = _Whitening.of(first.contexts[:4096] if typical is None else typical, _MAX_FEATURES)
+        offered = np.zeros((1, 0)) if first.candidate_features is None else first.candidate_features
+        self._candidate = _Whitening.of(offered, _MAX_ARM_FEATURES)
+        self._arm = _Whitening.of(first.arm_features, _MAX_ARM_FEATURES)
+        dim = 2 + sum(each.axes.shape[1] for each in (self._context, self._arm, self._candidate))
         width = statistics.row_width(dim)
         self._last = _MAX_BYTES // (8 * _FOLDS * width)
         self._range = (np.inf, -np.inf)
@@ -41,7 +66,11 @@ class RewardModel:
             if needed > len(rows):
                 rows = np.pad(rows, ((0, needed - len(rows)), (0, 0)))
             index = np.minimum(batch.arms, self._last) * _FOLDS + _folds(batch)
-            statistics.add_outcomes(rows, index, self._features(batch), batch.rewards, np.ones(len(batch)))
+            features = np.hstack([self._features(batch), self._arm.apply(batch.arm_features[batch.arms])])
+            if offers := choosing.offers(batch):
+                shown = np.asarray(offers.features)[offers.arms == batch.live.shown[offers.rows]]
+                features = np.hstack([features, self._candidate.apply(shown)])
+            statistics.add_outcomes(rows, index, features, batch.rewards, np.ones(len(batch)))
             self._range = min(self._range[0], batch.rewards.min()), max(self._range[1], batch.rewards.max())
         grams, moments = statistics.unpack(rows.reshape(-1, _FOLDS, width).swapaxes(0, 1), dim)
         self._weights = np.stack([_without_fold(grams, moments, fold) for fold in range(_FOLDS)])
@@ -51,30 +80,27 @@ class RewardModel:
         features, folds = self._features(batch), _folds(batch)
         arms = np.minimum(batch.live.arms, self._weights.shape[1] - 1)
         expected = np.empty((len(batch), len(arms)))
-        for fold, weights in enumerate(self._weights):
+        described = self._arm.apply(batch.arm_features[batch.live.arms])
+        ends = np.cumsum([features.shape[1], described.shape[1]])
+        on_context, on_arm, on_candidate = np.split(self._weights[:, arms], ends, axis=2)
+        for fold in range(_FOLDS):
             rows = np.flatnonzero(folds == fold)
-            expected[rows] = features[rows] @ weights[arms].T
+            expected[rows] = features[rows] @ on_context[fold].T + (described * on_arm[fold]).sum(axis=1)
+        if offers := choosing.offers(batch):
+            slopes = on_candidate[folds[offers.rows], offers.arms]
+            terms = self._candidate.apply(np.asarray(offers.features)) * slopes
+            expected[offers.rows, offers.arms] += terms.sum(axis=1)
         return expected.clip(*self._range, out=expected)
 
     def _features(self, batch: Batch) -> Floats:
-        features = np.ones((len(batch), self._axes.shape[1] + 2))
+        features = np.ones((len(batch), self._context.axes.shape[1] + 2))
         features[:, 1] = batch.slots / (1 + batch.slots)
-        features[:, 2:] = ((batch.contexts - self._mean) @ self._axes).clip(-_CLIP, _CLIP)
+        features[:, 2:] = self._context.apply(batch.contexts)
         return features
 
 
 def _folds(batch: Batch) -> Ints:
     return group_of(np.asarray(batch.users)) % _FOLDS
-
-
-def _whitening(contexts: Floats) -> tuple[Floats, Floats]:
-    """A mean and a projection that give uncorrelated features of unit variance, whatever their scale."""
-    mean, deviation = contexts.mean(axis=0), contexts.std(axis=0)
-    scale = np.where(deviation > 1e-12 * np.abs(mean), deviation, np.inf)
-    standard = (contexts - mean) / scale
-    variances, axes = np.linalg.eigh(standard.T @ standard / len(contexts))
-    kept = np.flatnonzero(variances > 1e-6)[-_MAX_FEATURES:]
-    return mean, axes[:, kept] / np.sqrt(variances[kept]) / scale[:, None]
 
 
 def _without_fold(grams: Floats, moments: Floats, left_out: int) -> Floats:

@@ -163,8 +163,12 @@ class Trained(_Scoring):
     def __init__(self, policy: NetworkPolicy, log: Log) -> None:
         ours, theirs = policy.origin, origin_of(log)
         self._policy, self._seen = policy, ours.log_digest == theirs.log_digest
-        if ours.context_encoding != theirs.context_encoding or (
-            policy.arm_dim and log.arm_dim and ours.arm_encoding != theirs.arm_encoding
+        if policy.candidate_dim and not log.candidate_dim:
+            raise InputError(f"the policy takes features of each candidate, and {log.name} has none")
+        if (
+            ours.context_encoding != theirs.context_encoding
+            or (policy.arm_dim and log.arm_dim and ours.arm_encoding != theirs.arm_encoding)
+            or (policy.candidate_dim and _candidate_meaning(ours) != _candidate_meaning(theirs))
         ):
             raise InputError(
                 "this log's features are encoded differently from those the policy was trained on. "
@@ -184,7 +188,9 @@ class Trained(_Scoring):
             features = batch.arm_features[batch.live.arms][:, self._arm_columns]
         else:
             self._count_blind(self._known, ids, offered)
-        scores = self._policy.pool_scores(batch.contexts[:, self._columns], ids, features)
+        scores = self._policy.pool_scores(
+            batch.contexts[:, self._columns], ids, features, choosing.offers(batch)
+        )
         return choosing.drawn(scores, offered, batch.slots)
 
     def doubts(self) -> list[str]:
@@ -214,7 +220,12 @@ def origin_of(log: Log) -> Origin:
         arm_columns=_arm_columns(log),
         context_schema=log.schema or (stated and stated.context) or None,
         arm_schema=(log.arm_schema or (stated and stated.arm) or None) if log.arm_dim else None,
+        candidate_schema=log.candidate_schema or (stated and stated.candidate) or None,
     )
+
+
+def _candidate_meaning(origin: Origin) -> str:
+    return meaning(Named(origin.candidate_schema, "candidate") if origin.candidate_schema else None)
 
 
 def _own_columns(log: Log) -> slice:

@@ -76,8 +76,10 @@ class ActionsLog(Log):
         start_counting(self._arm_encoder)
         self._first_vectors = self._vectors(self._arm_ids, [self._first[arm] for arm in self._arm_ids])
         self._standing_oddities.update(drop_notes(self._arm_encoder, self.arm_schema is not None))
-        self.candidate_schema = arms.schema(_HYBRID_COLUMNS, varying) or None
-        self._candidate_encoder = Named(self.candidate_schema, "candidate") if self.candidate_schema else None
+        stated = options.settings and options.settings.features.candidate
+        self.candidate_schema = None if stated else arms.schema(_HYBRID_COLUMNS, varying) or None
+        schema = stated or self.candidate_schema
+        self._candidate_encoder = Named(schema, "candidate") if schema else None
         self.candidate_names = column_names(self._candidate_encoder)
         start_counting(self._candidate_encoder)  # the fields that it leaves out are the arms' own
 

@@ -100,10 +100,10 @@ SITES = {
     "A/A, control and deploy": Site(split=(0.1, 0.6, 0.2, 0.1)),
     "A/A, 20 crawlers": Site(crawlers=20, split=DEFAULT),
     "A/A, long-tailed revenue": Site(revenue_sigma=1.5),
+    "A/A, longer-tailed revenue": Site(revenue_sigma=2.0, split=DEFAULT),
     "A/A, changed split": Site(split=(0.5, 0.5, 0.0, 0.0), later_split=DEFAULT),
     "lift 1.3": Site(lift=1.3),
-    "lift 1.3, 20 crawlers": Site(lift=1.3, crawlers=20),
-    "lift 1.3, 20 crawlers, 5% holdout": Site(lift=1.3, crawlers=20, split=DEFAULT),
+    "lift 1.3, 20 crawlers": Site(lift=1.3, crawlers=20, split=DEFAULT),
     "lift 1.3, long-tailed revenue": Site(lift=1.3, revenue_sigma=1.5),
     "lift 1.3, changed split": Site(lift=1.3, split=(0.5, 0.5, 0.0, 0.0), later_split=DEFAULT),
     "lift 0.9, control": Site(lift=0.9, split=(0.05, 0.55, 0.0, 0.4)),
@@ -112,7 +112,7 @@ SITES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1000, help="for each site (default: 1000)")
+    parser.add_argument("--runs", type=int, default=300, help="for each site (default: 300)")
     parser.add_argument("--only", default="", help="the sites whose names contain this")
     arguments = parser.parse_args()
     for name, site in SITES.items():

@@ -49,6 +49,15 @@ def test_a_changed_split_misleads_only_the_usual_interval():
     assert rates.usual_ever_wrong > 0.9
 
 
+def test_a_small_bucket_that_has_had_no_large_order_yet_is_no_lift():
+    users = np.arange(10_000)
+    buckets = np.where(users % 20 == 0, "holdout", "learn")
+    orders = np.random.default_rng(1).lognormal(3, 2, len(users)) * (users % 7 == 0)
+    orders[(buckets == "holdout") & (orders > 200)] = 0
+    learn = counted(users, buckets, orders).report()["buckets"]["learn"]
+    assert learn["low"] < 1 < 2 < learn["relative_ctr"]
+
+
 def test_a_control_that_starts_late_is_compared_with_its_own_time_only():
     users, buckets, rewards = visits(lift=1.0)
     lift = counted(users, buckets, rewards * 0.0, (0.2, 0.8, 0))

@@ -25,14 +25,14 @@ class ArmQuery(Struct, frozen=True):
     limit: Annotated[int, Meta(ge=0, le=MAX_LISTED)] = MAX_LISTED
 
 
-def list_arms(table: ArmTable, query: ArmQuery) -> dict[str, Any]:
+def list_arms(table: ArmTable, query: ArmQuery, unit: str) -> dict[str, Any]:
     """`arms`, how many `arms_found` there are on all pages, and the sums of `other_arms`."""
     totals = table.totals[: len(table.ids)]
     rows = np.flatnonzero(totals[:, BASE, SHOWN] + totals[:, LIFTED, SHOWN])
     for word in set(_folded(query.search).split()):
         rows = rows[np.array([word in _folded(table.ids[row]) for row in rows.tolist()], np.bool_)]
-    page = _sorted(table, rows, query)[query.offset :][: query.limit] if query.limit else rows[:0]
-    ratios = ratio(table.sums[page, LIFTED], table.sums[page, BASE]).fields()
+    page = _sorted(table, rows, query, unit)[query.offset :][: query.limit] if query.limit else rows[:0]
+    ratios = ratio(table.sums[page, LIFTED], table.sums[page, BASE], unit).fields()
     arms = [
         {"id": table.ids[row], **_sides(totals[row]), **{name: part[at] for name, part in ratios.items()}}
         for at, row in enumerate(page.tolist())
@@ -52,7 +52,7 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKD", unquote(text).casefold()).translate(_MARKS)
 
 
-def _sorted(table: ArmTable, rows: Ints, query: ArmQuery) -> Ints:
+def _sorted(table: ArmTable, rows: Ints, query: ArmQuery, unit: str) -> Ints:
     if query.sort == "id":
         by_id = sorted(rows.tolist(), key=lambda row: _folded(table.ids[row]), reverse=query.descending)
         return np.array(by_id, np.int64)
@@ -63,7 +63,7 @@ def _sorted(table: ArmTable, rows: Ints, query: ArmQuery) -> Ints:
         values = np.full(len(rows), np.nan)
         rewarded = (totals[..., REWARD] > 0).all(1)
         sums = table.sums[rows[rewarded]]
-        values[rewarded] = ratio(sums[:, LIFTED], sums[:, BASE]).relative_ctr
+        values[rewarded] = ratio(sums[:, LIFTED], sums[:, BASE], unit).relative_ctr
     elif query.sort != "shown":
         side = totals[:, BASE if query.sort == "base" else LIFTED]
         values = side[:, REWARD] / np.where(side[:, SHOWN] > 0, side[:, SHOWN], np.nan)

@@ -18,10 +18,10 @@ def alarm(name: str, message: str) -> dict[str, str]:
     return {"name": name, "message": message}
 
 
-def paired(sums: Floats, bucket: int, base: int) -> Ratio:
+def paired(sums: Floats, bucket: int, base: int, unit: str) -> Ratio:
     """From sums of shape (..., groups, sides, 2)."""
     side = 2 * PAIRS.index((bucket, base))
-    return ratio(sums[..., side, :], sums[..., side + 1, :])
+    return ratio(sums[..., side, :], sums[..., side + 1, :], unit)
 
 
 def compare(totals: Floats, sums: Floats, split: Split | None, unit: str) -> dict[str, Any]:
@@ -34,22 +34,22 @@ def compare(totals: Floats, sums: Floats, split: Split | None, unit: str) -> dic
             figures["showings"] = round(total[SHOWINGS])
             figures["rewarded_share"] = float(total[REWARDED] / total[KNOWN]) if total[KNOWN] else None
             if code == SHADOW:
-                figures |= _UNKNOWN | {"estimated_gain": _estimated_gain(sums)}
+                figures |= _UNKNOWN | {"estimated_gain": _estimated_gain(sums, unit)}
             elif code != HOLDOUT:
-                figures |= paired(sums, code, HOLDOUT).fields()
+                figures |= paired(sums, code, HOLDOUT, unit).fields()
             if code in (LEARN, DEPLOY):
-                figures["vs_control"] = paired(sums, code, CONTROL).fields()
+                figures["vs_control"] = paired(sums, code, CONTROL, unit).fields()
     return {"buckets": buckets, "verdict": _verdict(buckets, split, unit)}
 
 
-def _estimated_gain(sums: Floats) -> dict[str, Any] | None:
+def _estimated_gain(sums: Floats, unit: str) -> dict[str, Any] | None:
     """None if the other system's propensities are missing, or do not cover what the model would choose."""
     model, shown = sums[:, WOULD_CHOOSE], sums[:, WOULD_CHOOSE + 1]
     # The weights average 1 if the other system might have shown each of the model's choices.
     short = shown[:, SHOWN] - model[:, SHOWN]
     if not shown.any() or short.sum() > 0.02 * shown[:, SHOWN].sum() + 4 * short.std() * np.sqrt(len(short)):
         return None
-    return ratio(model, shown).fields()
+    return ratio(model, shown, unit).fields()
 
 
 def _verdict(buckets: _Buckets, split: Split | None, unit: str) -> dict[str, Any]:

@@ -31,11 +31,19 @@ class Ratio(NamedTuple):
         return {name: np.where(np.isnan(part), null, part).tolist() for name, part in self._asdict().items()}
 
 
-def ratio(sums: Floats, base: Floats) -> Ratio:
+def ratio(sums: Floats, base: Floats, unit: str) -> Ratio:
     """The rate of `sums` over that of `base`, with a 95% interval that holds at all times at once."""
     with np.errstate(all="ignore"):
         rate, variance, clicking = _rate(sums)
         base_rate, base_variance, base_clicking = _rate(base)
+        if unit != "clicks":
+            # A small sample of long-tailed amounts that lacks its share of large ones looks both low and
+            # steady. So the smaller side is taken to vary at least as much as the larger one predicts.
+            smaller, rates = _unevenness(sums) / _unevenness(base), base_rate / rate
+            variance, base_variance = (
+                np.fmax(variance, (smaller > 1) * base_variance * smaller * np.minimum(1, rates)),
+                np.fmax(base_variance, (smaller < 1) * variance / smaller * np.minimum(1, 1 / rates)),
+            )
         total = np.maximum(variance + base_variance, 1e-18)
         spread = 1 + _MIXTURE_VARIANCE / total
         z = np.sqrt((np.log(spread) - 2 * np.log(_ERROR_RATE)) * spread / (spread - 1))
@@ -57,6 +65,13 @@ def _rate(sums: Floats) -> tuple[Floats, Floats, Ints]:
     # does not trust a rate that one very heavy user has pulled towards their own.
     moves = (reward - rate * shown) / (all_shown - shown) / rate
     return rate[..., 0], (moves * moves).sum(-1), np.count_nonzero(reward, axis=-1)
+
+
+def _unevenness(sums: Floats) -> Floats:
+    """How much the groups' shares of the visits vary, which falls as one over the number of users."""
+    shown = sums[..., SHOWN]
+    variance: Floats = (shown / shown.sum(-1, keepdims=True)).var(-1)
+    return variance
 
 
 def counts(shown: float, reward: float) -> dict[str, Any]:

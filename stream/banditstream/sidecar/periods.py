@@ -71,7 +71,7 @@ class Periods(Stored):
         weight = self._shares()[:, 1:].sum(0)
         return [at + 1 for at in np.argsort(-weight)[:_CHARTED_ARMS].tolist() if weight[at]]
 
-    def chart(self, ids: Sequence[str | None], newest_ms: int) -> dict[str, Any]:
+    def chart(self, ids: Sequence[str | None], newest_ms: int, unit: str) -> dict[str, Any]:
         """Series with a point at the end of each period, from the first that has traffic.
 
         Relative CTR is cumulative from the first point. Arms' shares are each period's own.
@@ -83,7 +83,7 @@ class Periods(Stored):
 
         def against(base: int, codes: Sequence[int]) -> dict[str, Any]:
             return {
-                BUCKETS[code]: paired(so_far, code, base).fields()
+                BUCKETS[code]: paired(so_far, code, base, unit).fields()
                 for code in codes
                 if seen[code] and seen[base]
             }

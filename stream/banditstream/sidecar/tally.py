@@ -51,5 +51,5 @@ class Tally:
         if placement not in self.placements:
             raise InputError(f"no outcome has had the placement {placement!r:.100}")
         chosen = self.placements[placement]
-        listed = list_arms(chosen.arms, arms or ArmQuery())
+        listed = list_arms(chosen.arms, arms or ArmQuery(), chosen.lift.unit)
         return chosen.report() | listed | {"placement": placement, "placements": names}

@@ -84,5 +84,5 @@ class Timeline(Stored):
             "from": oldest if newest >= 0 else None,
             "to": newest if newest >= 0 else None,
             "windows": windows,
-            "charts": {name: periods.chart(self.ids, newest) for name, periods in self.ranges.items()},
+            "charts": {name: periods.chart(self.ids, newest, unit) for name, periods in self.ranges.items()},
         }

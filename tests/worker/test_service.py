@@ -1,6 +1,10 @@
 """A worker as a process: sharing the model, its endpoints and ports, where it starts and how it stops."""
 
+import re
 import socket
+import time
+
+import numpy as np
 
 from tests.broker import _free_ports
 from tests.worker.live import get, metrics, refusal
@@ -74,3 +78,35 @@ def test_missing_topics_are_named(site):
     worker = site.start("worker", env={"BANDITSTREAM_KAFKA_TOPICS_CLICKS": "absent"})
     message = refusal(worker)
     assert "absent" in message and "banditstream topics create" in message
+
+
+def test_a_model_too_large_for_one_transaction_is_stored_and_restarts(site):
+    site.configure(model={"context_dim": 257, "arm_dim": 0})
+    contexts = np.random.default_rng(0).random((120, 257)).round(2).tolist()
+    ts, worker = int(1000 * time.time()), site.ready_worker()
+    site.produce("arms", [{"id": n} for n in range(40)])
+    site.produce(
+        "impressions",
+        [{"id": n, "ts": ts, "context": x, "shown": {"arms": [n % 40]}} for n, x in enumerate(contexts)],
+    )
+    site.drain()
+    site.run("model", "forget", "--user", "nobody").finish()  # which ends in a snapshot
+    worker.stop()
+    assert (
+        sum(len(each.value()) for each in site.messages("model") if each.key().startswith(b"snapshot/")) > 1e7
+    )
+    assert metrics(site.ready_worker())["model_outcomes"] == 120
+    assert site.stored().knowledge.cells.rows[:, 0].tolist() == [3] * 40
+
+
+def test_what_the_schema_drops_is_counted_and_named(site):
+    site.configure(model={"context_dim": None}, features={"context": {"device": ["phone"]}})
+    worker = site.ready_worker()
+    site.produce("impressions", [{"id": n, "context": {"device": "Phone"}} for n in range(3)])
+    worker.wait_for("Phone")
+    site.wait(
+        lambda: re.search(
+            r'features_dropped_total\{kind="[^"]+",side="context"\} 3', get(worker, "/metrics")[1]
+        ),
+        "the count",
+    )

@@ -179,3 +179,18 @@ def test_records_that_open_windows_need_are_missed_loudly(role):
     simulation.drain()
     closed = [orjson.loads(value) for *_, value in simulation.cluster.read("outcomes")]
     assert any(outcome.get("excluded") == "lost" for outcome in closed) or role == "decisions"
+
+
+def test_decisions_and_outcomes_go_on_while_the_second_thread_stands_still():
+    simulation = served()
+    (member,) = simulation.members.values()
+    before, offer, member.keeper.step = simulation.count("outcomes"), member.decider.offer, lambda: 0.5
+    simulation.traffic(10, churn=1)
+    simulation.run(16)
+    outcomes = [orjson.loads(value) for *_, value in simulation.cluster.read("outcomes")]
+    assert member.decider.offer is offer and len(outcomes) > before + 100
+    assert len({each["pool"] for each in outcomes}) > 10
+    assert not any(each.get("stale") for each in outcomes)
+    del member.keeper.step
+    simulation.drain()
+    simulation.check()

@@ -115,7 +115,8 @@ class Keeper:
                 return
             decider.pool.start_from(knowledge.pool)
         decider.heard_ms, self.learned = knowledge.cells.standing.clock_ms, knowledge.cells.standing.learned
-        if (began := self._clock.monotonic()) >= self._next_solve_s and self._solver.is_due(knowledge):
+        rested = (began := self._clock.monotonic()) >= self._next_solve_s
+        if self._solver.is_replaced(knowledge) or (rested and self._solver.is_due(knowledge)):
             self._solver.solve(knowledge)
             self._solving_s = self._clock.monotonic() - began
             self._next_solve_s = began + self._solving_s / _SOLVING_SHARE

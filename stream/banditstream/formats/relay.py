@@ -61,7 +61,7 @@ class Checkpoint(Struct, array_like=True, tag=f"checkpoint/{VERSION}"):
     relay_next: int  # clicks from here on have not been looked at
     live_clicks: bytes  # see `pack_offsets`: those that are held, or that changed an open window
     open_runs: bytes  # see `pack_runs`: the numbers of the open windows, all of which the learner knows
-    inputs: dict[str, dict[int, int]]  # the next offset of each input partition that the shard reads
+    inputs: dict[str, dict[int, int]]  # by topic: the next offset of each input partition that it reads
     clock_ms: int
     skew_ms: int
 

@@ -61,6 +61,7 @@ class Status(Collector):
         self.counts = dict.fromkeys(COUNTERS, 0)
         self.lag = {"impressions": 0, "clicks": 0}
         self._gauges = dict.fromkeys(_GAUGES, 0.0)
+        self._dropped: dict[str, dict[str, int]] = {}
         self._monotonic = monotonic
         self._beat = self._heard = self._learned = monotonic()
         self._began_s = self._clicks_s = time.time()
@@ -97,12 +98,13 @@ class Status(Collector):
     def observe(self, engine: Engine, clicks_ms: int, now_ms: int) -> None:
         if self._keeper.learned != self._gauges["model_outcomes"]:
             self._learned = self._monotonic()
-        joiner = engine.joiner
+        joiner, decider = engine.joiner, engine.decider
+        self._dropped = {"context": dict(decider.encoder.dropped), "arm": dict(decider.arm_encoder.dropped)}
         self._clicks_s = max(self._began_s, clicks_ms / 1000) if joiner.joins else time.time()
         self._gauges.update(
             partitions=len(joiner.joins),
             learner=self._keeper.tenure is not None,
-            arms=engine.decider.pool.size,
+            arms=decider.pool.size,
             open_windows=joiner.open_windows,
             open_window_bytes=joiner.nbytes,
             backpressure=joiner.needs_ms(now_ms) > 0,
@@ -130,6 +132,13 @@ class Status(Collector):
         for topic, records in self.lag.items():
             lag.add_metric([topic], records)
         yield lag
+        dropped = CounterMetricFamily(
+            f"{_PREFIX}features_dropped", "What the schema left out", labels=["side", "kind"]
+        )
+        for side, totals in self._dropped.items():
+            for kind, count in totals.items():
+                dropped.add_metric([side, kind], count)
+        yield dropped
 
     def routes(self) -> Routes:
         return {

@@ -141,8 +141,11 @@ class Restore:
             plan.new = True
         noted = plan.checkpoint.inputs if plan.checkpoint else {}
         if old and plan.old:
-            noted = {"impressions": {shard: old.impressions_next}, "clicks": {shard: old.clicks_next}}
-        starts = {role: self._starts(shard, plan, role, noted.get(role, {})) for role in INPUTS}
+            noted = {
+                kafka.topic("impressions"): {shard: old.impressions_next},
+                kafka.topic("clicks"): {shard: old.clicks_next},
+            }
+        starts = {role: self._starts(shard, plan, role, noted.get(kafka.topic(role), {})) for role in INPUTS}
         starts["relay"] = {
             shard: _within(plan.checkpoint.relay_next if plan.checkpoint else bookmark.relay_from, kept)
         }

@@ -22,6 +22,7 @@ from banditstream.formats.packing import pack_floats
 from banditstream.formats.records import STOCK_BYTES, Records, Rejected
 
 _FOLD_BYTES_A_MS = 20  # each fold writes the archive again, so a large one is folded into less often
+_LOOKS_A_MS = 50  # at waiting arms, of which an import may bring a million
 
 
 class Learner:
@@ -70,6 +71,7 @@ class Learner:
         passed, clocks = zip(*knowledge.progress.values(), strict=True)
         if not knowledge.left or knowledge.pool.passed < max(passed):  # a shard may know of an arm's return
             return []
+        self._next_fold_ms = now_ms + len(knowledge.left) // _LOOKS_A_MS
         reached = min(passed), min(clocks), now_ms
         final = [
             arm

@@ -19,6 +19,10 @@ class Solver:
         changed = pool.edits - self._pool_edits > pool.size // _POOL_CHANGE
         return changed or self._solved != (knowledge.cells, knowledge.cells.edits)
 
+    def is_replaced(self, knowledge: Knowledge) -> bool:
+        """Whether these are other statistics altogether, as after `model forget`."""
+        return self._solved is None or self._solved[0] is not knowledge.cells
+
     def solve(self, knowledge: Knowledge) -> None:
         cells, self._pool_edits = knowledge.cells, self._decider.pool.edits
         lineup = self._decider.pool.lineup()

@@ -6,6 +6,9 @@ from collections import Counter, defaultdict
 import numpy as np
 import orjson
 
+from banditstream import Visit, WideBandit
+from banditstream.formats import lessons
+from banditstream.formats.records import unkeyed
 from banditstream.model import statistics
 from banditstream.model.archive import Archive
 
@@ -41,6 +44,13 @@ def _in_first_slot(sums):
     return merged
 
 
+def _slate(model, outcome):
+    model.add_arms(outcome["arm_features"])
+    listed = [each if isinstance(each, dict) else {"id": each} for each in outcome.get("candidates", ())]
+    visit = Visit(outcome["context"], listed or None, outcome["user"])
+    return model.shown(visit, outcome["arms"])
+
+
 class Audit:
     """`read(role)` gives a topic's committed (partition, offset, value), in order within each partition.
 
@@ -63,6 +73,7 @@ class Audit:
         self._forgotten, self._behind_s, self._ahead_s = forgotten, behind_s, ahead_s
         self.counts, self.faults, self.examples = Counter(), Counter(), []
         self._settings, self._delayed, self._vector = settings, delayed, vector
+        self._taught = []  # the outcomes that the wide model must have learned
         self._learned = defaultdict(list)  # (arm, slot) -> blocks of rows: time, reward, context
         self._letters = {}
         for *_, value in read("dead_letters"):
@@ -75,7 +86,7 @@ class Audit:
         for arm in self._usable("arms", read("arms")):
             if arm.get("retired") or "expires" in arm:
                 self._retired.add(str(arm["id"]))
-            if "features" in arm:
+            if isinstance(arm.get("features"), list):
                 self._features[str(arm["id"])] = np.array(arm["features"])
         self._clicks = defaultdict(list)  # across partitions, so that a misplaced click shows
         for click in self._usable("clicks", read("clicks")):
@@ -162,6 +173,8 @@ class Audit:
             self.counts[outcome["bucket"]] += 1
             if not excluded and outcome["bucket"] != "deploy" and not self._forgotten(outcome):
                 self.counts["learned"] += 1
+                if "arm_features" in outcome:
+                    self._taught.append((outcome, rewards))
                 time, context = min(outcome["ts"], outcome["decided"]), self._vector(outcome["context"])
                 for slot, arm in enumerate(outcome["arms"]):
                     learned[arm, slot].append([time, rewards[slot], *context])
@@ -213,6 +226,32 @@ class Audit:
             error = max(error, self._solve_error(spec, journal.model(), _in_first_slot(sums)))
         assert error <= TOLERANCE, f"the stored model is {error:.3g} away from the outcomes"
         return error
+
+    def check_weights(self, read, journal):
+        """Teach the library the outcomes' JSON, in the lessons' order. The weights must be equal."""
+        cells = journal.knowledge.cells
+        assert cells.standing.learned == self.counts["learned"], "the count of outcomes learned is wrong"
+        assert not cells.weights.open_windows.any(), "the model still counts open windows"
+        waiting = defaultdict(list)
+        for outcome, rewards in self._taught:  # a context's first field must be a number that tells it apart
+            mark = round(next(iter(outcome["context"].values())), 9)
+            waiting[outcome["ts"], outcome["decided"], mark].append((outcome, rewards))
+        model = WideBandit(ordered=cells.spec.ordered, half_life_s=cells.spec.half_life_s)
+        for lesson in lessons.decode(unkeyed("lessons", [value for *_, value in read("lessons")])):
+            if not isinstance(lesson, lessons.Closed):
+                continue
+            sizes = np.frombuffer(lesson.examples.sizes, "i2")[: len(lesson.counts)]
+            marks = [
+                round(x, 9) for x in np.frombuffer(lesson.examples.values)[sizes.cumsum() - sizes].tolist()
+            ]
+            columns = np.frombuffer(lesson.ts, "i8"), np.frombuffer(lesson.decided, "i8"), marks
+            for key, counts in zip(zip(*columns, strict=True), lesson.counts, strict=True):
+                if counts and waiting[key]:
+                    outcome, rewards = waiting[key].pop(0)
+                    model.learn(_slate(model, outcome), rewards, now_s=min(key[:2]) / 1000)
+        assert not any(waiting.values()), "some outcomes have no lesson"
+        ours, theirs = cells.weights, model._weights
+        assert np.array_equal(ours.table, theirs.table) and np.array_equal(ours.books, theirs.books)
 
     def _sums(self, spec, clock_ms):
         """For each arm and slot, the weighted moments of (1, reward, context)."""

@@ -87,10 +87,10 @@ def test_a_user_keeps_a_bucket_and_an_impression_without_one_goes_by_its_id():
 
 def test_buckets_follow_their_shares_and_the_salt():
     users = json_column([f"user-{n}" for n in range(100_000)])
-    buckets = assign_buckets(users, "one", (0.05, 0.75, 0.2))
+    buckets = assign_buckets(users, "one", (0.05, 0.75, 0.2, 0))
     assert np.bincount(buckets) / 100_000 == pytest.approx([0.05, 0.75, 0.2], abs=0.004)
-    assert np.array_equal(assign_buckets(users, "one", (0.05, 0.95, 0)) == 0, buckets == 0)
-    resalted = assign_buckets(users, "two", (0.05, 0.75, 0.2))
+    assert np.array_equal(assign_buckets(users, "one", (0.05, 0.95, 0, 0)) == 0, buckets == 0)
+    resalted = assign_buckets(users, "two", (0.05, 0.75, 0.2, 0))
     assert np.mean(resalted[buckets == 0] == 0) == pytest.approx(0.05, abs=0.015)
 
 

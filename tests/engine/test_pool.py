@@ -78,7 +78,7 @@ def test_placed_arms_score_as_a_whole_solve_would_have_them(policy):
         np.arange(54),
     )
     np.testing.assert_allclose(
-        get_lanes(decider._chooser._state, everyone), get_lanes(whole.state, everyone), rtol=1e-9
+        get_lanes(decider.scorer._chooser._state, everyone), get_lanes(whole.state, everyone), rtol=1e-9
     )
 
 

@@ -75,7 +75,7 @@ def test_candidates_join_their_arms_records(records, requests):
         else:
             catalogue.publish([str(arm)], encode_arms(values(features))[0])
     listed, causes = encode_candidates(values(*requests, None, sort_keys=True))
-    joined = catalogue.join(listed, [len(requests)])
+    joined = catalogue.join(listed)
     assert not causes
     for at, request in enumerate([*requests, sorted(pool)]):
         wanted = {}

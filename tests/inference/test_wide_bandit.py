@@ -89,7 +89,7 @@ def test_a_loaded_model_answers_and_learns_as_the_saved_one(tmp_path):
         (lambda m: m.add_arm(0, "cheap"), "arm '0': features must be"),
         (lambda m: m.learn(m.choose(), [1, 0]), "rewards must be 1"),
         (lambda m: m.learn(m.choose(), np.nan), "rewards"),
-        (lambda m: m.shown(Visit({}, [1]), [2]), "not among the candidates"),
+        (lambda m: m.shown(Visit({}, [1]), [None]), "an arm's id"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(model, call, cause):

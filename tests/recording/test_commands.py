@@ -74,4 +74,4 @@ def test_without_settings_the_context_length_comes_from_the_recording(replay, tm
 
     write(tmp_path / "recording", impressions=[{"id": "e1", "context": {}}])
     result = CliRunner().invoke(main, ["replay", "recording", "--out", "new"])
-    assert result.exit_code == 1 and "[features.context]" in result.stderr
+    assert result.exit_code == 0 and "Note" not in result.stderr  # the wide model needs no context

@@ -36,6 +36,8 @@ class Simulation:
         if "named" in options:
             del tree["model"]["context_dim"]
             tree["features"] = {"context": SCHEMA}
+        if "wide" in options:
+            tree["model"], tree["buckets"]["control"] = {}, 0.2
         if "half-life" in options:
             tree["model"]["half_life_s"] = 5.0
         if "little memory" in options:
@@ -120,6 +122,7 @@ class Simulation:
     def audit(self):
         named = "named" in self.options
         vector = (lambda c: [1, c["age"], 1 if c["new"] else -1]) if named else list
+        vector = (lambda _: []) if "wide" in self.options else vector
 
         def forgotten(outcome):
             return any(
@@ -132,11 +135,14 @@ class Simulation:
     def check(self):
         """Audit the topics, the stored model, and the copy of it that each running worker holds."""
         audit = self.audit().check()
-        audit.check_model(self.stored())
+        check = (
+            partial(audit.check_weights, self.cluster.read) if "wide" in self.options else audit.check_model
+        )
+        check(self.stored())
         for member in self.members.values():
             if replica := member.keeper.replica:
                 replica.reach(None)
-                audit.check_model(replica.journal)
+                check(replica.journal)
         return audit
 
     def forget(self, since_ms, until_ms, user=None):
@@ -188,6 +194,13 @@ class Simulation:
         event["context"] = {"age": draw(), "new": draw() < 0.5} if "named" in self.options else [1.0, draw()]
         if draw() < 0.1:
             event["candidates"] = [*self.pool[:2], "unknown"]
+        if "wide" in self.options:
+            event["context"] = {"age": draw(), "geo": {"city": self.random.choice(["Oslo", "Bergen"])}}
+            listed = [self.random.choice(self.pool), "unknown", "a0", "a4", f"new{self.random.randrange(3)}"]
+            if draw() < 0.7:
+                event["candidates"] = listed[:2] + [
+                    {"id": arm, "features": {"score": draw()}} for arm in listed[2:]
+                ]
         if "slates" in self.options and draw() < 0.5:
             event["slots"] = 2
         elif "shadow" in self.options and draw() < 0.3:
@@ -243,9 +256,10 @@ _TROUBLES = (
 OPTIONS = ("slates", "shadow", "named", "half-life", "little memory", "no staleness", "any key", "forgetting")
 
 
-def run_schedule(seed, seconds=12):
+def run_schedule(seed, seconds=12, wide=False):
     """One random schedule. Returns what happened in it."""
     options = [name for at, name in enumerate(OPTIONS) if seed * 2654435761 >> 8 + 2 * at & 3 == 0]
+    options = [name for name in options if name != "named"] + ["wide"] if wide else options
     simulation = Simulation(seed, partitions=1 + seed % 3, options=options)
     cluster = simulation.cluster
     cluster.faults = simulation.random.choice([0.5, 2, 4])
@@ -256,7 +270,7 @@ def run_schedule(seed, seconds=12):
         cluster.later(simulation.random.uniform(0, seconds), simulation.trouble)
     simulation.run(seconds + 1)
     simulation.drain()
-    cluster.seen["fold"] += bool(simulation.stored().knowledge.cells.archive.size)
+    cluster.seen["fold"] += not wide and bool(simulation.stored().knowledge.cells.archive.size)
     cluster.seen["relayed"] += any(b"impression/" in value for *_, value in cluster.read("relay"))
     cluster.seen["forgot"] += len(simulation.forgotten)
     return cluster.seen + simulation.check().counts

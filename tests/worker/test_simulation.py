@@ -14,7 +14,7 @@ from banditstream.formats import journal as journal_format
 from banditstream.worker import shift
 from tests.worker.simulation import Simulation, run_schedule
 
-SCHEDULES = 400
+SCHEDULES, WIDE_SCHEDULES = 400, 40
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def served(seed=0, seconds=4, workers=1, **traffic):
 
 def test_random_schedules_lose_and_double_nothing(monkeypatch):
     seen = Counter()
-    for seed in [int(os.environ["SEED"])] if "SEED" in os.environ else range(SCHEDULES):
+    for seed in [int(os.environ["SEED"])] if "SEED" in os.environ else range(SCHEDULES + WIDE_SCHEDULES):
         # Small pieces make transactions that go on reading after they have begun to write.
         monkeypatch.setattr(shift, "PIECE", 2 if seed % 2 else 1000)
         # And small limits make snapshots, changes of several transactions, and statistics that are kept.
@@ -46,7 +46,7 @@ def test_random_schedules_lose_and_double_nothing(monkeypatch):
         monkeypatch.setattr(tenure, "PARTS_AT_ONCE", 3)
         monkeypatch.setattr(tenure, "KEEP_EVERY_MS", 4000 if small else 86_400_000)
         try:
-            seen += run_schedule(seed)
+            seen += run_schedule(seed, wide=seed >= SCHEDULES)
         except Exception as error:
             raise AssertionError(f"the schedule with SEED={seed} failed") from error
     if "SEED" not in os.environ:

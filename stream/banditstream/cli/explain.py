@@ -50,6 +50,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         yield f"The model is the one that decided: it has learned {model['decided_with']:,} outcomes."
     if found["pool_changed"]:
         yield "The pool has changed since, and the candidates are today's."
+    if found["unit"] == "log-odds":
+        yield "The figures are log-odds, less a part that all of the candidates share."
     yield ""
     yield f"{'slot':>4}{'estimate':>11}{'bonus':>11}  candidate, and what sets it apart from the average one"
     listed = [each for rank, each in enumerate(found["candidates"]) if rank < _BEST or each["slot"]]

@@ -52,6 +52,22 @@ def show(config: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(model)
         return
+    if model["model"] == "wide":
+        for name in (name for name in model if name not in ("arms", "features", "unused")):
+            click.echo(f"{name.replace('_', ' '):26} {model[name]}")
+    else:
+        _show_arms(model)
+    if model["features"]:
+        click.echo(f"\n{'effect':>13}  of the   feature")
+    for each in model["features"]:
+        click.echo(f"{each['effect']:>13.4f}  {each['of']:7}  {printable(each['name'])}")
+    if model["unused"]:
+        click.echo("\n".join(["", *map(printable, model["unused"])]))
+
+
+def _show_arms(model: dict[str, Any]) -> None:
+    from banditstream.operations.terminal import printable
+
     click.echo(
         f"{model['policy']} on {model['context_dim']} context and {model['arm_dim']} arm features, "
         f"alpha {model['alpha']:.3g}: {model['learned']:,} outcomes learned here, "
@@ -63,19 +79,13 @@ def show(config: Path | None, as_json: bool) -> None:
         cells = ("-" if arm[name] is None else format(arm[name], style) for name, style in _COLUMNS.items())
         numbers = "".join(f"{cell:>13}" for cell in cells)
         click.echo(f"{numbers}  {'yes' if arm['in_pool'] else 'no':7}  {printable(arm['id'])}")
-    if model["features"]:
-        click.echo(f"\n{'effect':>13}  of the   feature")
-    for each in model["features"]:
-        click.echo(f"{each['effect']:>13.4f}  {each['of']:7}  {printable(each['name'])}")
-    if model["unused"]:
-        click.echo("\n".join(["", *map(printable, model["unused"])]))
 
 
 @command.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @config_option
 def export(file: Path, config: Path | None) -> None:
-    """Write the live model to FILE, for `LinUCB.load`, `evaluate` and `model import`."""
+    """Write the live model to FILE, for `LinUCB.load` or `WideBandit.load`, and `model import`."""
     from banditstream.operations import live
 
     outputs.claim((file, outputs.MODEL), inputs=[config])
@@ -126,10 +136,9 @@ def _or_model_file(from_log: Callable[..., None]) -> Callable[..., None]:
             return from_log(paths=paths, config=config, as_json=as_json, **others)
         if len(paths) > 1:
             raise click.UsageError("a model file is imported alone")
-        from banditstream.operations.warm_start import WarmStart
+        from banditstream.operations.warm_start import import_model
 
-        warm = WarmStart(start(config))
-        _report(warm.write(warm.from_model(paths[0])), as_json)
+        _report(import_model(start(config), paths[0]), as_json)
 
     return run
 
@@ -143,16 +152,18 @@ def import_(log: "Log", as_json: bool) -> None:
 
     Writes in one transaction, and refuses a deployment that has a model. Propensities are not needed.
     """
-    from banditstream.operations.warm_start import WarmStart
+    from banditstream.operations.warm_start import import_log
 
     assert log.options.settings is not None
-    warm = WarmStart(log.options.settings)
-    _report(warm.write(warm.from_log(log.without_propensities())), as_json)
+    _report(import_log(log.options.settings, log), as_json)
 
 
 def _report(written: dict[str, float], as_json: bool) -> None:
     if as_json:
         print_json(written)
+        return
+    if "arms" not in written:
+        click.echo(f"Imported {written['outcomes']:,.0f} outcomes.")
         return
     click.echo(f"Imported {written['outcomes']:,.0f} outcomes of {written['arms']:,} arms.")
     if waiting := written["arms"] - written["in_pool"]:

@@ -1,7 +1,7 @@
 import math
 import shutil
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -92,7 +92,8 @@ def command(
 
     if seed is not None:
         settings = replace(settings, model=replace(settings.model, seed=seed))
-    if not (settings.model.context_dim or settings.features.context or settings.features.file):
+    features = settings.features
+    if not (settings.model.context_dim or features.context or features.candidate or features.file):
         settings = _fitted(settings, folder)
     wanted = expected_files(expected) if expected else {}
     with ExitStack() as stack:
@@ -111,14 +112,20 @@ def command(
 
 
 def _fitted(settings: "Settings", folder: Path) -> "Settings":
-    """With the recording's length of context, or with a schema for its objects."""
+    """With the recording's length of context or, if the wide model is ruled out, a schema."""
     from msgspec.structs import replace
 
+    from banditstream.errors import SettingsError
+    from banditstream.features.choice import chosen_spec
     from banditstream.features.encoders import Named
     from banditstream.features.schema import to_toml
     from banditstream.model.spec import MAX_SHARED
-    from banditstream.recording.folder import usual_features
+    from banditstream.model.wide.spec import WideSpec
+    from banditstream.recording.folder import has_only_vectors, usual_features
 
+    with suppress(SettingsError):
+        if isinstance(chosen_spec(settings), WideSpec) and not has_only_vectors(folder):
+            return settings
     context = usual_features(folder, "context", _CONTEXT_COLUMNS)
     if isinstance(context, int):
         click.echo(f"Note: model.context_dim is not set, so it is the recording's: {context}", err=True)
@@ -147,7 +154,7 @@ def _open(stack: ExitStack, folder: Path, settings: "Settings", decisions: bool)
 
 def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     from banditstream.cli._progress import progress_bar
-    from banditstream.features.encoders import model_spec
+    from banditstream.features.choice import chosen_spec
     from banditstream.files import drafting, open_bytes
     from banditstream.inference.deployed import PolicyFile
     from banditstream.recording.folder import file_of
@@ -157,7 +164,7 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     arms = file_of(folder, "arms")
     names = [REPORT, MODEL, *(f"{name}.jsonl" for name in STREAMS.values()), *["arms.jsonl"] * bool(arms)]
     outputs.claim(*((out / name, outputs.REPLAYED) for name in names), inputs=[arms], new_folders=True)
-    model_spec(settings)  # wrong settings are named before the files are sorted
+    chosen_spec(settings)  # wrong settings are named before the files are sorted
     policy = PolicyFile(settings)() if settings.buckets.deploy_policy else None
     with ExitStack() as stack:
         recording = _open(stack, folder, settings, decisions=True)

@@ -33,5 +33,4 @@ def command(config: Path | None, host: str | None, port: int | None) -> None:
 
         return for_dashboard(settings)
 
-    described = settings.model.context_dim or settings.features.context or settings.features.file
-    run_sidecar(settings, stop_on_signal(), features=features if described else None)
+    run_sidecar(settings, stop_on_signal(), features=features)

@@ -122,7 +122,7 @@ class Codec:
             )
             for r in records
         )
-        noted = ("candidates", "would_choose", "policy")
+        noted = ("candidates", "arm_features", "would_choose", "policy")
         if self._encoder.plain and not any(r.candidates or r.would_choose or r.policy for r in records):
             notes = text.blank(len(records))
         else:

@@ -18,11 +18,13 @@ from banditstream.engine.deciding.decider import Decider
 from banditstream.engine.deciding.visits import Visits
 from banditstream.engine.decisions import DECIDED, FLAGS, SEQ, STALE, Decisions, concat
 from banditstream.engine.joining import teaching
+from banditstream.engine.joining.examples import Examiner
 from banditstream.engine.joining.join import Waiting
 from banditstream.engine.joining.joiner import Closed, Joiner
 from banditstream.engine.routing.arrivals import Arrivals
 from banditstream.engine.routing.clocks import Horizon, Recent, Skew
 from banditstream.engine.routing.layout import Layout
+from banditstream.features.choice import Fields
 from banditstream.formats import lessons, text
 from banditstream.formats.events import Click, Impression
 from banditstream.formats.lessons import Lesson, Progress, Recount
@@ -46,6 +48,8 @@ class Engine:
         self.recent = {"impressions": Recent(), "clicks": Recent()}
         self.skew = Skew()
         self._record_bytes = record_bytes
+        described = decider.pool.descriptions
+        self._examiner = Examiner(Fields(settings), described) if described else None
         self._owned = np.zeros(layout.shards, np.bool_)
         self._clicks: list[Waiting] = []  # from the relay, until the next tick
         self._click_shards: list[int] = []
@@ -86,7 +90,7 @@ class Engine:
 
     def read_impressions(self, records: Records, now_ms: int, after_ms: Ints) -> Arrivals[Impression]:
         """`after_ms` has a time for each partition, after which its unread records are known to have come."""
-        arrivals = Arrivals(Impression, records, now_ms)
+        arrivals = Arrivals(self.decider.scorer.kind, records, now_ms)
         arrivals.reject_oversize(self._record_bytes)
         partitions = arrivals.partitions
         arrivals.arrived_ms[arrivals.rows] = self.skew.arrivals(arrivals.ts, after_ms[partitions], now_ms)
@@ -128,13 +132,13 @@ class Engine:
             self._click_shards += homes
         rows, topic = np.flatnonzero(~clicked), self.settings.kafka.topic("impressions")
         return Arrivals.unpacked(
-            Impression, topic, [parcels[row] for row in rows.tolist()], shards[rows], now_ms
+            self.decider.scorer.kind, topic, [parcels[row] for row in rows.tolist()], shards[rows], now_ms
         )
 
     def visits(self, impressions: Arrivals[Impression], now_ms: int) -> Visits:
         """If any are `stranded`, the driver should read the arms topic to its end before it decides them."""
         self.decider.advance(min(int(impressions.ts.max(initial=0)), now_ms))
-        visits = Visits(impressions, self.decider.encoder)
+        visits = self.decider.scorer.visits(impressions)
         visits.find_candidates(self.decider.pool)
         return visits
 
@@ -201,7 +205,7 @@ class Engine:
         """Adds their lessons to `taught`. The JSON is written as it is taken, to keep it in the cache."""
         codec, table = self.decider.codec, concat([table for _, table in closed])
         shards = np.repeat([shard for shard, _ in closed], [each.size for _, each in closed]).tolist()
-        taught += teaching.closed(table, codec.names)
+        taught += teaching.closed(table, codec.names, self._examiner)
         self.counts["outcomes"] += table.size
         pieces = (
             (first, table.between(first, min(first + PIECE, table.size)))

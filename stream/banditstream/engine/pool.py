@@ -4,10 +4,13 @@ import heapq
 import threading
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from banditstream.arrays import Floats, Ints, with_room
+from banditstream.engine.descriptions import Descriptions
 from banditstream.errors import InputError
+from banditstream.features.choice import AsItComes
 from banditstream.features.encoders import Encoder
 from banditstream.features.listing import listings_of
 from banditstream.formats.decisions import arm_term, pool_number
@@ -39,6 +42,7 @@ class Pool:
         self.positions: dict[str | int, int] = {}  # an id such as "7" is also found as 7
         self.offsets: dict[int, int] = {}  # by partition of the arms topic: the next to read
         self.edits = 0
+        self.descriptions = Descriptions() if isinstance(encoder, AsItComes) else None
         self._encoder = encoder
         self._features: Floats = np.zeros((0, encoder.dim))
         self._stamps: Ints = np.zeros(0, np.int64)
@@ -87,6 +91,8 @@ class Pool:
             for arm, features in zip(other.ids, other.features, strict=True):
                 self.put(arm, features, other.expiry_ms(arm))
             self.offsets = dict(other.offsets)
+            if self.descriptions and other.descriptions:
+                self.descriptions.update(other.descriptions.changes(whole=True))
 
     def read(self, records: Records) -> tuple[Edits, list[Rejected]]:
         """Apply arm records in order. One that is unusable leaves its arm as it was."""
@@ -105,9 +111,12 @@ class Pool:
                     causes[row] = str(listing)
                 elif listing is not None:
                     self.put(name, *listing)
+                    self._describe(name, msgspec.json.encode(arm.features))
                     edits[name] = listing.features
                 elif name in self.positions:
                     edits[name] = self.remove(name)
+                else:
+                    self._describe(name, None)
             self.offsets.update(zip(records.partitions.tolist(), (records.offsets + 1).tolist(), strict=True))
         return edits, [Rejected.at(records, row, causes[row]) for row in sorted(causes)]
 
@@ -144,11 +153,17 @@ class Pool:
             del self.positions[spelling]
         self._expiries.pop(arm, None)
         self._terms -= arm_term(arm)
+        self._describe(arm, None)
         self.edits += 1
         if last != arm:
             self.ids[position] = last
             self._place(last, position, self._features[self.size])
         return features
+
+    def _describe(self, arm: str, features: bytes | None) -> None:
+        if self.descriptions:
+            self.descriptions.note(arm, features)
+            self.edits += 1
 
     def _place(self, arm: str, position: int, features: Floats) -> None:
         self.edits += 1

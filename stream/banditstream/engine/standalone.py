@@ -14,6 +14,7 @@ from banditstream.engine.routing.clocks import Horizon
 from banditstream.engine.routing.layout import Layout
 from banditstream.formats import lessons, relay
 from banditstream.formats.records import Outgoing, Records, Rejected, unkeyed
+from banditstream.inference.wide_bandit import WideBandit
 from banditstream.model import LinUCB
 from banditstream.settings import Settings
 
@@ -59,7 +60,7 @@ class Standalone:
         self._learner.read(self._learner.fold(self.decider.clock_ms), {}, 0)
         self.knowledge.forget_changes()
 
-    def model(self) -> LinUCB:
+    def model(self) -> LinUCB | WideBandit:
         return self.journal.model()
 
     def _learning(self, outgoing: Iterable[Outgoing]) -> Iterator[Outgoing]:

@@ -7,13 +7,23 @@ import msgspec
 import numpy as np
 
 from banditstream.arrays import Bytes, Floats, Hashes, Ints, Mask
-from banditstream.features.sparse import ARM, FEATURES, FEATURES_END, ID, ID_END, WHOLE, Listed, hash_arms
+from banditstream.features.sparse import (
+    ARM,
+    FEATURES,
+    FEATURES_END,
+    ID,
+    ID_END,
+    WHOLE,
+    WHOLE_END,
+    Listed,
+    hash_arms,
+)
 from banditstream.model.compiling import entry, inline
 from banditstream.model.wide.rows import Offers, Sparse
 
 _HASH, _START, _COUNT = range(3)  # the columns of the index
 _RETIRED = -1  # in place of a count
-_OBJECT = ord("{")
+_OBJECT, _NULL = b"{n"
 _U = np.uint64
 
 
@@ -32,6 +42,16 @@ class Joined(NamedTuple):
             name = self.pool[-1 - line] if line < 0 else text[found[line, ID] : found[line, ID_END]].decode()
             names.append(msgspec.json.decode(f'"{name}"') if line >= 0 and "\\" in name else name)
         return names
+
+    def written(self) -> list[bytes]:
+        """Each request's candidates as JSON: as they were sent, less those that were skipped."""
+        source, found, starts = self.listed.source, self.listed.found, self.offers.starts
+        rows = source.rows()
+        if len(found) != len(self.lines) or self.pool:
+            for at in np.flatnonzero(np.diff(starts) < np.diff(self.listed.starts)).tolist():
+                bounds = found[self.lines[starts[at] : starts[at + 1]], WHOLE : WHOLE_END + 1].tolist()
+                rows[at] = b"[%b]" % b",".join([source.text[first:end] for first, end in bounds])
+        return rows
 
 
 class Catalogue:
@@ -82,11 +102,12 @@ class Catalogue:
     def restore_retired(self, arms: Hashes) -> None:
         self._enter(np.column_stack([arms.view(np.int64), np.full((len(arms), 2), _RETIRED)]))
 
-    def join(self, listed: Listed, whole_pool: Sequence[int] = ()) -> Joined:
-        """The requests at `whole_pool` name no candidates, and are offered every live arm."""
+    def join(self, listed: Listed) -> Joined:
+        """A request with null in place of its candidates is offered every live arm."""
+        whole_pool = listed.source.starting_with(_NULL)
         ids, pool = self._sorted() if len(whole_pool) else ([], listed.starts[:0])
         everything = np.zeros(len(listed.starts) - 1, np.bool_)
-        everything[list(whole_pool)] = True
+        everything[whole_pool] = True
         most = len(listed.found) + len(whole_pool) * len(pool)
         starts, table = np.empty_like(listed.starts), np.empty((5, most + 1), np.int64)
         seen = np.zeros(2 << int(np.diff(listed.starts).max(initial=0)).bit_length(), np.int64)
@@ -102,14 +123,17 @@ class Catalogue:
             table,
         )
         count = starts[-1]
-        features = Sparse(table[4, : count + 1], np.empty(size, np.uint64), np.empty(size))
-        _merge(
-            self._index, self._keys, self._values, listed.found, listed.keys, listed.values, table, *features
-        )
-        size = features.starts[-1]
-        features = Sparse(features.starts, features.keys[:size], features.values[:size])
+        features = _merged(self._index, self._keys, self._values, listed, table, count, size)
         offers = Offers(starts, table[0, :count].view(np.uint64), table[1, :count], features)
         return Joined(offers, table[2, :count], listed, ids, unknown)
+
+    def shown(self, joined: Joined, arms: Hashes) -> tuple[Ints, Sparse]:
+        """`shown_features` for a single request, with the arms' present records."""
+        lines = np.empty(len(arms), np.int64)
+        _find_all(self._index, arms.view(np.int64), lines)
+        offered = joined.listed.found[joined.lines[joined.lines >= 0]]
+        listed = joined.listed._replace(starts=np.array([0, len(offered)]), found=offered)
+        return shown_features(listed, np.zeros(len(arms), np.int64), arms, self._features(lines))
 
     def _sorted(self) -> tuple[list[str], Ints]:
         if self._pool is None:
@@ -125,7 +149,7 @@ class Catalogue:
         self._entries += _enter_all(self._index, lines)
 
     def _features(self, lines: Ints) -> Sparse:
-        counts = self._index[lines, _COUNT]
+        counts = np.maximum(self._index[lines, _COUNT], 0)
         starts = np.concatenate([[0], counts.cumsum()])
         places = np.repeat(self._index[lines, _START] - starts[:-1], counts) + np.arange(starts[-1])
         return Sparse(starts, self._keys[places], self._values[places])
@@ -138,6 +162,39 @@ class Catalogue:
         size = 2 * (len(keys) + more) + len(self._index)
         self._keys, self._values = np.empty(size, np.uint64), np.empty(size)
         self._keys[: len(keys)], self._values[: len(keys)] = keys, values
+
+
+def shown_features(listed: Listed, requests: Ints, arms: Hashes, records: Sparse) -> tuple[Ints, Sparse]:
+    """For arms that these requests showed, each with its record: their places, and their features as offers.
+
+    An arm that its request does not list has place 0, and only the features of its record.
+    """
+    index = np.column_stack([arms.view(np.int64), records.starts[:-1], np.diff(records.starts)])
+    table = np.empty((5, len(arms) + 1), np.int64)
+    size = _locate(listed.starts, listed.found, requests, index, table)
+    return table[1, :-1], _merged(index, records.keys, records.values, listed, table, len(arms), size)
+
+
+def _merged(
+    index: Ints, keys: Hashes, values: Floats, listed: Listed, table: Ints, count: int, size: int
+) -> Sparse:
+    starts, own_keys, own_values = table[4, : count + 1], np.empty(size, np.uint64), np.empty(size)
+    _merge(index, keys, values, listed.found, listed.keys, listed.values, table, starts, own_keys, own_values)
+    return Sparse(starts, own_keys[: starts[-1]], own_values[: starts[-1]])
+
+
+@entry
+def _locate(bounds: Ints, found: Ints, requests: Ints, index: Ints, out: Ints) -> int:
+    """As `_select`, for one given arm of each of `requests`."""
+    size = 0
+    for i in range(len(requests)):
+        out[1, i], out[2, i], out[3, i], size = 0, -1, i, size + index[i, _COUNT]
+        for line in range(bounds[requests[i]], bounds[requests[i] + 1]):
+            if found[line, ARM] == index[i, _HASH]:
+                out[1, i], out[2, i] = line - bounds[requests[i]], line
+                size += found[line, FEATURES_END] - found[line, FEATURES]
+                break
+    return size
 
 
 @inline

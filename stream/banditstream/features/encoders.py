@@ -238,7 +238,9 @@ def model_spec(settings: Settings) -> ModelSpec:
     """The model that these settings describe, with its dimensions worked out."""
     context, arm = encoders(settings)
     model = msgspec.structs.replace(settings.model, context_dim=context.dim, arm_dim=arm.dim)
-    return ModelSpec(**msgspec.structs.asdict(model))
+    fields = msgspec.structs.asdict(model)
+    del fields["max_memory_mb"]  # the wide model's
+    return ModelSpec(**fields)
 
 
 def _conjoint(path: Path) -> tuple[Encoder, Encoder]:

@@ -1,7 +1,7 @@
 """JSON taken as it comes: contexts, arm features and candidates as hashed features. It keeps no state."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +10,8 @@ import numpy as np
 from banditstream.arrays import Bytes, Floats, Hashes, Ints
 from banditstream.features import walk
 from banditstream.formats.events import MAX_DEPTH, Candidate, Id
-from banditstream.formats.text import hash_ids, json_column
+from banditstream.formats.lessons import user_keys
+from banditstream.formats.text import json_column
 from banditstream.model.wide.rows import MAX_VALUES, Sparse
 
 Json = bytes | msgspec.Raw  # one valid value, with no blank before it
@@ -25,7 +26,6 @@ _CAUSES = {
     walk.NOT_FINITE: "holds a number that is not finite",
     walk.MISSHAPEN: "must be an object or a list",
 }
-_USER_SEED = 0x05E2
 _END = b"]" * 8  # the kernels read eight bytes at a time
 
 
@@ -50,6 +50,12 @@ class Values(NamedTuple):
 
     def row(self, at: int) -> bytes:
         return self.text[self.starts[at] : self.starts[at + 1] - 1]
+
+    def rows(self) -> list[bytes]:
+        return [self.text[first : end - 1] for first, end in pairwise(self.starts.tolist())]
+
+    def starting_with(self, byte: int) -> list[int]:
+        return [at for at, first in enumerate(self.starts[:-1].tolist()) if self.text[first] == byte]
 
 
 def _is_utf8(text: bytes) -> bool:
@@ -132,5 +138,4 @@ def hash_arms(ids: Sequence[str | int]) -> Hashes:
 
 def hash_users(users: Sequence[str | int | None]) -> Hashes:
     """0 where there is no user."""
-    names = ["" if user is None else str(user) for user in users]
-    return hash_ids(json_column(names), _USER_SEED) * np.array(list(map(bool, names)), np.uint64)
+    return user_keys(json_column([None if user is None else str(user) for user in users])).view(np.uint64)

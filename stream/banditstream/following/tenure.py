@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from banditstream.arrays import Floats
 from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.journal import blob_keys
+from banditstream.engine.learning.knowledge import new_cells
 from banditstream.engine.learning.learner import Learner
 from banditstream.engine.learning.teacher import Seeds, Teacher
+from banditstream.engine.learning.wide import WideCells
 from banditstream.following.replica import LARGE, ArmsFeed, Replica
 from banditstream.formats import lessons, relay
 from banditstream.formats.journal import Entry, Kept, Statistics
@@ -92,7 +94,7 @@ class Tenure:
         since_ms = min(rule.since_ms for rule in rules)
         first = max([0, *(at for at, kept in enumerate(knowledge.kept) if kept.latest_ts < since_ms)])
         base, later = knowledge.kept[first], knowledge.kept[first + 1 :]
-        cells = Cells(knowledge.cells.spec)
+        cells = new_cells(knowledge.cells.spec)
         cells.load(self._statistics(base.blob))
         cells.fade_by(cells.spec.half_life_s)
         folded: dict[str, Floats] = {}  # the tuned priors at each fold follow the features of all arms then
@@ -156,7 +158,7 @@ class Tenure:
             self._replica.lost(
                 f"{self._replica.settings.kafka.topic('model')} has lost {blob.name}", self._committed
             )
-        return found or Cells(self.knowledge.cells.spec).whole()
+        return found or new_cells(self.knowledge.cells.spec).whole()
 
     def _past(self, start: int) -> Iterator[tuple[int, Lesson]]:
         """The lessons from this offset that have been learned."""
@@ -166,7 +168,7 @@ class Tenure:
                 if offset < end:
                     yield offset, lesson
 
-    def _keep(self, cells: Cells, lessons_next: int, time_ms: int, now_ms: int) -> None:
+    def _keep(self, cells: Cells | WideCells, lessons_next: int, time_ms: int, now_ms: int) -> None:
         taken = {kept.blob.name for kept in chain(self.knowledge.kept, self._spent)}
         name = next(name for number in count() if (name := f"kept/{number}") not in taken)
         blob, entries = self._journal.write_blob(name, now_ms, cells.whole(), self._replica.position)

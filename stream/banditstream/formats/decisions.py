@@ -33,7 +33,8 @@ class Decision(msgspec.Struct, gc=False, kw_only=True):
     arms: _Ids
     propensities: tuple[float | None, ...] | None = None
     context: Features | None = None
-    candidates: _Ids | None = None
+    candidates: tuple[int | str | dict[str, Any], ...] | None = None
+    arm_features: dict[str, Features | None] | None = None  # the records of the arms shown, by id
     would_choose: _Ids | None = None
     policy: str | None = None
     stale: bool = False
@@ -57,6 +58,10 @@ def part_of_decision(*names: str, raw: tuple[str, ...] = ()) -> Any:
     wanted = [(name, fields[name].type, fields[name].default) for name in names]
     wanted += [(fields[name].name, msgspec.Raw, msgspec.Raw(b"null")) for name in raw]
     return msgspec.defstruct("Decision", wanted, kw_only=True, gc=False)
+
+
+def candidate_ids(candidates: Iterable[int | str | dict[str, Any]] | None) -> _Ids:
+    return tuple([each.get("id", "") if isinstance(each, dict) else each for each in candidates or ()])
 
 
 def arm_term(arm: str) -> int:

@@ -15,6 +15,7 @@ from banditstream.formats.records import Records, Rejected
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_SLOTS = 100
+MAX_LOGGED_BYTES = 1 << 16  # of the shown arms' records, in a decision of the wide model
 MAX_DEPTH = 32  # of a context, which decisions repeat and every reader must decode, and of arm features
 MAX_AHEAD_MS = 86_400_000
 EARLIEST_MS, _LATEST_MS = 10**11, 10**14  # the years 1973 and 5138
@@ -41,7 +42,7 @@ class Candidate(Struct, gc=False):
     """An arm with the features that it has for one request."""
 
     id: Id
-    features: Features | None = None
+    features: dict[str, Any] | list[Any] | None = None
 
 
 class Impression(Struct, gc=False):
@@ -49,9 +50,16 @@ class Impression(Struct, gc=False):
     user: int | Annotated[str, Meta(max_length=256)] | None = None
     ts: Time | None = None
     context: Features | None = None
-    candidates: list[Id] | None = None
+    candidates: list[Id | Candidate] | None = None
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
     shown: Shown | None = None
+
+
+class RawImpression(Impression, gc=False):
+    """With the context and the candidates left as JSON, which the wide model walks and checks itself."""
+
+    context: msgspec.Raw = msgspec.Raw(b"null")  # type: ignore[assignment]
+    candidates: msgspec.Raw = msgspec.Raw(b"null")  # type: ignore[assignment]
 
 
 class Click(Struct, gc=False):
@@ -79,7 +87,9 @@ class _ShallowArm(Arm, gc=False):
 
 
 Event = TypeVar("Event", Impression, Click, Arm)
-_DECODERS: dict[type, Any] = {kind: msgspec.json.Decoder(kind).decode for kind in (Impression, Click, Arm)}
+_DECODERS: dict[type, Any] = {
+    kind: msgspec.json.Decoder(kind).decode for kind in (Impression, RawImpression, Click, Arm)
+}
 # Most events fit these, whose types bound the nesting at no cost. The others are decoded one by one.
 _QUICK_DECODERS: dict[type, Any] = _DECODERS | {
     Impression: msgspec.json.Decoder(_ShallowImpression).decode,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from banditstream.arrays import Ints, Mask
 from banditstream.errors import SettingsError
 from banditstream.formats.lessons import Blob, Closed, Forget, Opened
 from banditstream.formats.records import STOCK_BYTES, check_version
@@ -23,7 +24,7 @@ Entry = tuple[bytes, bytes | None]  # a key and a value
 
 
 class Shape(NamedTuple):
-    """What the statistics mean. Rows of different shapes must never be added."""
+    """What the statistics mean. Rows of different shapes must never be added. The wide model's has 0, 0."""
 
     context_dim: int
     arm_dim: int
@@ -41,6 +42,26 @@ class Standing(Struct):
     latest_decided_ms: int = 0
     counted_after_ms: int = 0  # windows decided earlier are not counted as open
 
+    def open_since(self, decided: Ints) -> Mask:
+        """Note windows that were decided at these times, and say which of them count as open."""
+        self.latest_decided_ms = max(self.latest_decided_ms, int(decided.max()))
+        return decided > self.counted_after_ms
+
+    def count(self, counts: Mask, ts: Ints) -> None:
+        """Note windows that have closed, of which those that `counts` marks are learned."""
+        self.learned += int(counts.sum())
+        self.latest_ts = max(self.latest_ts, int(ts.max(initial=0, where=counts)))
+
+
+class WeightChange(Struct):
+    """The arrays of the wide model's `Change`."""
+
+    buckets: int
+    entries: bytes
+    values: bytes
+    places: bytes
+    weights: bytes
+
 
 class Statistics(Struct):
     """All of a model's statistics, or what has changed: applied in the order of these fields."""
@@ -51,6 +72,7 @@ class Statistics(Struct):
     cells: list[tuple[str, int]]
     rows: bytes
     archive: bytes | None
+    weights: WeightChange | None = None  # all that the wide model has, with the standing
 
 
 class Kept(Struct, frozen=True):
@@ -76,6 +98,9 @@ class Change(Struct):
     shards: int
     kept: list[Kept]
     rules: list[Forget] | None  # only in a snapshot
+    descriptions: dict[
+        str, bytes | None
+    ] = {}  # for the wide model: arms' features as JSON, or None if retired
 
 
 def cut(shape: Shape, serial: int, payload: bytes) -> list[bytes]:
@@ -90,6 +115,11 @@ def checked_version(value: bytes, shape: Shape) -> int:
     """Raises unless this record is of a known version and of this shape."""
     version, context_dim, arm_dim, features, *_ = HEADER.unpack_from(value)
     check_version(version, VERSION, "the model topic")
+    if bool(context_dim) != bool(shape.context_dim):
+        stored, wanted = ("exact", "wide") if context_dim else ("wide", "exact")
+        raise SettingsError(
+            f"the stored model is the {stored} one, but the settings give the {wanted}. {_NEW_MODEL}"
+        )
     if (context_dim, arm_dim) != shape[:2]:
         raise SettingsError(
             f"the stored model has context_dim {context_dim} and arm_dim {arm_dim}, but the settings give "

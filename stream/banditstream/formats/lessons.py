@@ -22,6 +22,15 @@ class Opened(Struct, array_like=True, tag=f"opened/{VERSION}"):
     decided: bytes
 
 
+class Examples(Struct, array_like=True):
+    """For the wide model: a row of hashed features for each window's context, then for each slot's arm."""
+
+    places: bytes  # 32 bits a slot: the arm's place among the candidates
+    sizes: bytes  # 16 bits a row: its number of features
+    keys: bytes
+    values: bytes
+
+
 class Closed(Opened, tag=f"closed/{VERSION}"):
     """The same windows, when they have closed."""
 
@@ -29,6 +38,7 @@ class Closed(Opened, tag=f"closed/{VERSION}"):
     counts: bytes  # 8 bits a window: 0 if it is excluded
     ts: bytes
     users: bytes  # see `user_keys`
+    examples: Examples | None = None
 
 
 class Progress(Struct, array_like=True, tag=f"progress/{VERSION}"):
@@ -103,6 +113,7 @@ def features_by_arm(lesson: Fold | Awaited) -> dict[str, Floats]:
 
 
 def user_keys(users: Text) -> Ints:
-    """A 64-bit hash of each row of a `json_column` of strings, and 0 for null."""
-    keys: Ints = text.hash_ids(users, 0x5D5).view("<i8") * (users.data[users.starts[:-1]] == ord('"'))
+    """A 64-bit hash of each row of a `json_column` of strings, and 0 for null or an empty one."""
+    named = (users.data[users.starts[:-1]] == ord('"')) & (users.starts[1:] - users.starts[:-1] > 3)
+    keys: Ints = text.hash_ids(users, 0x5D5).view("<i8") * named
     return keys

@@ -14,7 +14,14 @@ from numpy.typing import ArrayLike
 from banditstream.arrays import Hashes, Ints
 from banditstream.errors import InputError
 from banditstream.features.catalogue import Catalogue, Joined
-from banditstream.features.sparse import Values, encode_arms, encode_candidates, encode_contexts, hash_users
+from banditstream.features.sparse import (
+    Values,
+    encode_arms,
+    encode_candidates,
+    encode_contexts,
+    hash_arms,
+    hash_users,
+)
 from banditstream.formats.decisions import DEPLOY, LEARN
 from banditstream.formats.events import MAX_SLOTS, Id
 from banditstream.model import checks
@@ -135,13 +142,13 @@ class WideBandit:
     def shown(self, visit: Visit, arms: Sequence[str | int]) -> Slate:
         """The slate of a visit that something else decided, so that `learn` can take a log."""
         users, contexts, joined = self._encode([visit])
-        offered, ids = joined.ids(np.arange(len(joined.lines))), _ids(arms)
-        for arm in set(ids).difference(offered):
-            raise InputError(f"arm {arm!r} was shown, but is not among the candidates")
-        chosen = np.array([offered.index(arm) for arm in ids], np.int64)
-        return Slate(
-            ids, [], Showings.of(users, contexts, joined.offers, np.array([0, len(ids)]), chosen), 0, False
+        ids, requests = _ids(arms), np.zeros(len(arms), np.int64)
+        hashed = hash_arms(ids)
+        places, features = self._catalogue.shown(joined, hashed)
+        showings = Showings(
+            users[requests], contexts.take(requests), hashed, places, features, np.arange(len(ids))
         )
+        return Slate(ids, [], showings, 0, False)
 
     def learn(self, slate: Slate, rewards: ArrayLike, *, now_s: float = 0.0) -> None:
         """Take in a reward for each slot. `now_s` is the time that `half_life_s` goes by."""
@@ -171,7 +178,11 @@ class WideBandit:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
         """Read a file from `save` or from `banditstream model export`."""
-        stored, model = read_wide_model(Path(path)), cls.__new__(cls)
+        return cls.of(read_wide_model(Path(path)))
+
+    @classmethod
+    def of(cls, stored: Stored) -> Self:
+        model = cls.__new__(cls)
         model._start(stored.spec)
         model._weights, model._draws = stored.weights, stored.draws
         model._catalogue.publish(stored.arms, stored.features)
@@ -181,9 +192,7 @@ class WideBandit:
     def _encode(self, visits: Sequence[Visit]) -> tuple[Hashes, Sparse, Joined]:
         contexts, causes = encode_contexts(_values((visit.context for visit in visits), "context"))
         listed, more = encode_candidates(_values((visit.candidates for visit in visits), "candidates"))
-        joined = self._catalogue.join(
-            listed, [at for at, visit in enumerate(visits) if visit.candidates is None]
-        )
+        joined = self._catalogue.join(listed)
         empty: Ints = np.flatnonzero(np.diff(joined.offers.starts) == 0)
         for at, cause in sorted((dict.fromkeys(empty.tolist(), _NO_ARMS) | more | causes).items()):
             raise InputError(cause if len(visits) == 1 else f"visit {at}: {cause}")

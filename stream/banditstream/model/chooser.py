@@ -21,8 +21,8 @@ _NOT_SERVED = np.empty(0)
 class Chooser:
     """Decides for every bucket. It keeps no statistics of its own: `use` replaces all that it knows."""
 
-    def __init__(self, spec: ModelSpec, shares: tuple[float, float, float]) -> None:
-        """`shares` are those of the holdout, learn and deploy buckets."""
+    def __init__(self, spec: ModelSpec, shares: Sequence[float]) -> None:
+        """`shares` are those of the holdout, learn, deploy and, if there is one, control buckets."""
         self.spec = spec
         self._shares = shares
         self._context_free = spec.policy in CONTEXT_FREE_POLICIES
@@ -37,10 +37,10 @@ class Chooser:
     def use(self, solved: Solved) -> None:
         """Take over its state. The narrowing that `decide` did is dropped, since the rows now hold it."""
         spec, greedy = self.spec, self.spec.policy.endswith("epsilon-greedy")
-        holdout, learn, deploy = map(float, self._shares)
+        holdout, learn, deploy, control, *_ = map(float, (*self._shares, 0))
         epsilon, thompson = spec.epsilon if greedy else 0.0, spec.policy.endswith("thompson")
         self._rule = kernels.Mixture(
-            epsilon, thompson, holdout, learn, deploy, self._seed, solved.information
+            epsilon, thompson, holdout, learn, deploy, self._seed, solved.information, control
         )
         self._solved, self._state, self._live = solved, solved.state, int(solved.state[kernels.ARMS])
         self._scratch = np.zeros((6, self._live + WIDTH))

@@ -8,7 +8,8 @@ import numpy as np
 from banditstream.engine.deciding.decider import Decider
 from banditstream.engine.pipeline import Engine
 from banditstream.errors import BanditStreamError, ClusterError
-from banditstream.features.encoders import Encoder, encoders, model_spec
+from banditstream.features.choice import chosen_encoders, chosen_spec
+from banditstream.features.encoders import Encoder
 from banditstream.following.replica import refuse
 from banditstream.formats.records import Records
 from banditstream.inference.deployed import PolicyFile
@@ -47,10 +48,11 @@ class Doctor:
                 yield Finding(self._check, "fault", clients.redact(self._kafka, error))
 
     def _check_settings(self) -> Iterator[Finding]:
-        spec, buckets = model_spec(self._settings), self._settings.buckets
-        self._encoders = encoders(self._settings)
+        spec, buckets = chosen_spec(self._settings), self._settings.buckets
+        self._encoders = chosen_encoders(self._settings)
         shape = f"{spec.policy} on {spec.context_dim} context and {spec.arm_dim} arm features"
-        yield Finding("settings", "ok", shape)
+        wide = f"{spec.policy} on the wide model, which takes JSON as it comes"
+        yield Finding("settings", "ok", shape if spec.context_dim else wide)
         if not buckets.holdout:
             yield Finding("settings", "warning", "buckets.holdout is 0, so the sidecar can measure no lift")
         if buckets.deploy_policy and PolicyFile(self._settings)() is None:

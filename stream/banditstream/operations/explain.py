@@ -1,23 +1,30 @@
 """Why an impression got its arms, and which features the live model uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from banditstream.arrays import Floats
+from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.journal import Journal
+from banditstream.engine.learning.wide import WideCells
 from banditstream.errors import InputError
 from banditstream.features.drops import some
 from banditstream.features.encoders import Encoder, Ignored, Named, encoders, model_spec
-from banditstream.formats.decisions import Decision
+from banditstream.formats.decisions import Decision, candidate_ids
 from banditstream.formats.events import Arm
 from banditstream.formats.text import json_column
 from banditstream.kafka.ports import Link
 from banditstream.kafka.waiting import Waiter
+from banditstream.model import LinUCB
 from banditstream.model.spec import LINEAR_POLICIES
+from banditstream.model.wide.chooser import exploration
+from banditstream.operations.ablation import Ablation
 from banditstream.operations.doctor import latest_records
 from banditstream.operations.influence import Influence
 from banditstream.operations.live import connected, describe, follow, patient
@@ -42,6 +49,9 @@ _RANDOMISED = {
     "epsilon-greedy": "the highest estimate or, now and then, a random arm",
 }
 
+# The arms that can be scored, their estimates and bonuses, and what gives the named parts of some of them.
+_Scores = tuple[list[str], Floats, Floats, Callable[[list[int]], list[dict[str, float]]]]
+
 
 def explain(settings: Settings, impression: str) -> dict[str, Any]:
     """The document of `banditstream explain`. Raises `InputError` if there is no such decision."""
@@ -52,34 +62,20 @@ def explain(settings: Settings, impression: str) -> dict[str, Any]:
 
 
 def explanation(settings: Settings, journal: Journal, decision: Decision) -> dict[str, Any]:
-    knowledge, spec = journal.knowledge, model_spec(settings)
-    totals, (context, arm) = knowledge.totals(), _quiet_encoders(settings)
-    contexts, causes = context.encode([decision.context])
-    for cause in causes.values():
-        raise InputError(f"the decision does not fit these settings: {cause}")
-    shown, place = (
-        list(map(str, decision.arms)),
-        {arm: at for at, arm in enumerate(totals.arms[: totals.live])},
+    knowledge, shown = journal.knowledge, list(map(str, decision.arms))
+    listed = candidate_ids(decision.candidates) or sorted(knowledge.pool.ids)
+    offered = list(dict.fromkeys([*shown, *map(str, listed)]))
+    wide = isinstance(knowledge.cells, WideCells)
+    ids, estimates, bonuses, effects_of = (
+        _wide_scores(journal, decision) if wide else _exact_scores(settings, journal, decision, offered)
     )
-    offered = list(dict.fromkeys([*shown, *map(str, decision.candidates or place)]))
-    ids = [each for each in offered if each in place]
-    arms, x, influence = [place[each] for each in ids], contexts[0], None
-    theta = estimates = bonuses = np.zeros(0)
-    if arms and spec.policy in LINEAR_POLICIES:
-        influence = Influence(spec, totals, context, arm)
-        theta, estimates, bonuses = influence.scores(x, arms)
-    elif arms:
-        model = journal.model()
-        means, widths = model.score(contexts)
-        estimates, bonuses = means[0, arms], model.alpha * widths[0, arms]
-
     best = np.argsort(-(estimates + bonuses * (decision.bucket == "learn")), kind="stable").tolist()
     rows = [
         row
         for rank, row in enumerate(best)
         if decision.candidates or rank < _FROM_THE_POOL or ids[row] in shown
     ]
-    effects = influence.effects(x, arms, theta, rows) if influence else [{}] * len(rows)
+    effects, place = effects_of(rows), set(ids)
     scored = {
         ids[row]: {
             "estimate": estimates[row].item(),
@@ -94,7 +90,8 @@ def explanation(settings: Settings, journal: Journal, decision: Decision) -> dic
     learned = knowledge.cells.standing.learned
     told = ("id", "user", "ts", "bucket", "arms", "propensities", "context", "would_choose", "stale")
     return {name: getattr(decision, name) for name in told} | {
-        "reason": _reason(decision, spec.policy),
+        "reason": _reason(decision, settings.model.policy),
+        "unit": "log-odds" if wide else "reward",
         "model": {
             "decided_with": decision.model,
             "explained_with": learned,
@@ -102,12 +99,60 @@ def explanation(settings: Settings, journal: Journal, decision: Decision) -> dic
         },
         "pool_changed": not decision.candidates and decision.pool != knowledge.pool.number,
         "candidates_total": len(offered),
-        "average_estimate": estimates.mean().item() if arms else None,
+        "average_estimate": estimates.mean().item() if ids else None,
         "candidates": [
             {"id": each, "slot": shown.index(each) + 1 if each in shown else None} | figures
             for each, figures in (scored | retired).items()
         ],
     }
+
+
+def _exact_scores(settings: Settings, journal: Journal, decision: Decision, offered: list[str]) -> _Scores:
+    spec, totals, (context, arm) = model_spec(settings), journal.knowledge.totals(), _quiet_encoders(settings)
+    contexts, causes = context.encode([decision.context])
+    for cause in causes.values():
+        raise InputError(f"the decision does not fit these settings: {cause}")
+    place = {arm: at for at, arm in enumerate(totals.arms[: totals.live])}
+    ids = [each for each in offered if each in place]
+    arms, estimates, bonuses = [place[each] for each in ids], np.zeros(0), np.zeros(0)
+    if arms and spec.policy in LINEAR_POLICIES:
+        influence = Influence(spec, totals, context, arm)
+        theta, estimates, bonuses = influence.scores(contexts[0], arms)
+        return ids, estimates, bonuses, partial(influence.effects, contexts[0], arms, theta)
+    if arms and isinstance(model := journal.model(), LinUCB):
+        means, widths = model.score(contexts)
+        estimates, bonuses = means[0, arms], model.alpha * widths[0, arms]
+    return ids, estimates, bonuses, lambda rows: [{}] * len(rows)
+
+
+def _wide_scores(journal: Journal, decision: Decision) -> _Scores:
+    ablation, alpha = _ablation(journal, [decision])
+    effects = list(ablation.effects())
+
+    def effects_of(rows: list[int]) -> list[dict[str, float]]:
+        parts = ([(each.name, each.by_offer[row].item()) for each in effects] for row in rows)
+        return [
+            dict(sorted((part for part in own if part[1]), key=lambda part: -abs(part[1]))) for own in parts
+        ]
+
+    return ablation.ids, ablation.estimates, alpha * ablation.widths, effects_of
+
+
+def _ablation(journal: Journal, decisions: Sequence[Decision]) -> tuple[Ablation, float]:
+    """With the α in use."""
+    cells, described = journal.knowledge.cells, journal.knowledge.pool.descriptions
+    assert isinstance(cells, WideCells) and described
+    return Ablation(cells.weights, described, decisions), exploration(cells.spec, cells.weights)
+
+
+def wide_importance(journal: Journal, decisions: Sequence[Decision]) -> list[dict[str, Any]]:
+    """How far each field typically moves an arm's log-odds against the others': the largest first."""
+    ablation = _ablation(journal, decisions)[0]
+    effects = ablation.effects() if ablation.ids else ()
+    found = [(float(np.sqrt(np.mean(each.by_offer**2))), each.name, each.of) for each in effects]
+    return [
+        {"name": name, "of": side, "effect": size} for size, name, side in sorted(found, reverse=True) if size
+    ]
 
 
 def _reason(decision: Decision, policy: str) -> str:
@@ -147,16 +192,18 @@ def _find(settings: Settings, waiter: Waiter, impression: str) -> Decision:
 
 def feature_report(settings: Settings, link: Link, journal: Journal) -> dict[str, Any]:
     """`features`, the most important first, and sentences on what arrives but goes `unused`."""
-    spec, (context, arm) = model_spec(settings), _quiet_encoders(settings)
     features, unused, counts = [], [], link.partition_counts()
-    if spec.policy in LINEAR_POLICIES:
-        features = Influence(spec, journal.knowledge.totals(), context, arm).importance()
-    else:
-        unused.append(f"The policy {spec.policy} uses no features.")
 
     def latest(role: Role, kind: Any) -> Iterator[Any]:
         return _decoded(latest_records(link, role, counts[role], _SAMPLE).values, kind)
 
+    if isinstance(journal.knowledge.cells, WideCells):
+        return {"features": wide_importance(journal, list(latest("decisions", Decision))), "unused": []}
+    spec, (context, arm) = model_spec(settings), _quiet_encoders(settings)
+    if spec.policy in LINEAR_POLICIES:
+        features = Influence(spec, journal.knowledge.totals(), context, arm).importance()
+    else:
+        unused.append(f"The policy {spec.policy} uses no features.")
     contexts = [each.context for each in latest("decisions", Decision)]
     described = [each.features for each in latest("arms", Arm) if not each.retired]
     for encoder, values, what in ((context, contexts, "contexts"), (arm, described, "arm records")):
@@ -182,7 +229,8 @@ def for_dashboard(settings: Settings) -> dict[str, Any]:
     """The feature report, unless solving the model would take more memory than a sidecar should."""
     with connected(settings.kafka) as link:
         journal = follow(settings, patient(link))
-        if journal.knowledge.cells.rows.nbytes > _DASHBOARD_BYTES:
+        cells = journal.knowledge.cells
+        if isinstance(cells, Cells) and cells.rows.nbytes > _DASHBOARD_BYTES:
             return {"features": [], "unused": ["The model is too large for this page: run `model show`."]}
         return feature_report(settings, link, journal)
 

@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from banditstream.engine.learning.journal import Journal
+from banditstream.engine.learning.wide import WideCells
 from banditstream.errors import ClusterError
 from banditstream.following.replica import Replica
 from banditstream.following.tenure import Tenure
 from banditstream.kafka.link import KafkaLink
 from banditstream.kafka.ports import Interrupted, Link
 from banditstream.kafka.waiting import Waiter
+from banditstream.model import LinUCB
 from banditstream.model.statistics import COUNT, OPEN, REWARD, add_rows, columns
+from banditstream.model.wide import kernels as wide
+from banditstream.model.wide.chooser import exploration
 from banditstream.settings import Settings
 from banditstream.settings.sections import Kafka
 
@@ -69,7 +73,10 @@ def read_model(settings: Settings) -> Journal:
 
 def describe(journal: Journal) -> dict[str, Any]:
     """The document of `model show`. Arms of the pool come first, the most shown at the top."""
+    if isinstance(cells := journal.knowledge.cells, WideCells):
+        return _describe_wide(cells, journal.knowledge.pool.size)
     model, totals = journal.model(), journal.knowledge.totals()
+    assert isinstance(model, LinUCB)
     spec = model.spec
     rows = np.zeros((len(totals.arms), totals.rows.shape[1]))
     add_rows(rows, totals.row_arm, totals.rows)
@@ -95,6 +102,7 @@ def describe(journal: Journal) -> dict[str, Any]:
             }
         )
     return {
+        "model": "exact",
         "policy": spec.policy,
         "context_dim": spec.context_dim,
         "arm_dim": spec.arm_dim,
@@ -102,4 +110,24 @@ def describe(journal: Journal) -> dict[str, Any]:
         "learned": journal.knowledge.cells.standing.learned,
         "open_windows": int(pooled[OPEN]),
         "arms": arms,
+    }
+
+
+def _describe_wide(cells: WideCells, pool_size: int) -> dict[str, Any]:
+    """It keeps hashes and no totals by arm, so `arms` is empty: the sidecar has those."""
+    weights, books = cells.weights, cells.weights.books
+    return {
+        "model": "wide",
+        "policy": cells.spec.policy,
+        "alpha": exploration(cells.spec, weights),
+        "learned": cells.standing.learned,
+        "open_windows": int(weights.open_windows.sum()),
+        "pool_size": pool_size,
+        "weights": int(books[wide.WEIGHTS]),
+        "memory_mb": (weights.table.nbytes + books.nbytes) / 2**20,
+        "reward_range": [float(books[wide.FLOOR]), float(books[wide.CEILING])],
+        "passed_over_in_silence": int(books[wide.UNLEARNED]),
+        "passed_over_of_keen_users": int(books[wide.THINNED]),
+        "changes_of_taste": int(books[wide.CHANGES]),
+        "arms": [],
     }

@@ -11,16 +11,18 @@ import msgspec
 import numpy as np
 
 from banditstream.arrays import Floats
-from banditstream.engine.deciding.visits import Visits
+from banditstream.engine.deciding.exact import IGNORED, ExactVisits
+from banditstream.engine.deciding.wide import WideVisits
 from banditstream.engine.pool import Pool
 from banditstream.engine.routing.arrivals import Arrivals
 from banditstream.engine.routing.clocks import SKEW_MS
 from banditstream.engine.routing.layout import Layout
 from banditstream.errors import InputError
+from banditstream.features.choice import AsItComes
 from banditstream.features.encoders import Encoder, Ignored
 from banditstream.features.schema import propose, to_toml
 from banditstream.formats.decisions import part_of_decision
-from banditstream.formats.events import Arm, Click, Impression, decode
+from banditstream.formats.events import Arm, Click, Impression, RawImpression, decode
 from banditstream.formats.records import Records, Rejected
 from banditstream.operations.findings import Finding
 from banditstream.settings import Settings
@@ -44,6 +46,7 @@ class Samples:
     ) -> None:
         self._settings, self._now_ms = settings, now_ms
         self._context, arm = encoders or (Ignored(), Ignored())
+        self._wide = isinstance(arm, AsItComes)
         # The topic keeps its history for a while, but only an arm's latest record needs to be right.
         latest = {arms.key(row): row for row in range(len(arms.values))}
         self._arms = arms.take(np.array(sorted(latest.values()), np.int64))
@@ -54,12 +57,14 @@ class Samples:
         for row, value in enumerate(self._arms.values):
             with suppress(InputError):  # the pool has kept the cause
                 self._described.append((row, decode(Arm, value)))
-        self._impressions = Arrivals(Impression, impressions, now_ms)
+        self._impressions = Arrivals(RawImpression if self._wide else Impression, impressions, now_ms)
         self._clicks = Arrivals(Click, clicks, now_ms)
         # Taken before the encoder refuses any: their placement and times still tell something.
         self._visits, self._visit_rows = self._impressions.events, self._impressions.rows
         self._visit_ts = self._impressions.ts
-        self._encoded = Visits(self._impressions, self._context)
+        self._encoded = (
+            WideVisits(self._impressions) if self._wide else ExactVisits(self._impressions, self._context)
+        )
 
     def findings(self, shards: int) -> Iterator[Finding]:
         yield from self._check_arms()
@@ -71,6 +76,8 @@ class Samples:
 
     def proposal(self) -> str | None:
         """Settings text for the objects that the settings do not describe yet."""
+        if self._wide:
+            return None
         features = self._settings.features
         sides = {
             "context": [] if features.context else [visit.context for visit in self._visits],
@@ -97,7 +104,9 @@ class Samples:
                 f"{misfiled:,} records of {topic} have another key than their id, so compaction may delete "
                 "live arms: key each by its id",
             )
-        if not self._pool.size:
+        self._encoded.find_candidates(self._pool)
+        described = self._wide and len(self._encoded.stranded) < len(self._visits)  # by the requests alone
+        if not self._pool.size and not described:
             yield Finding(
                 "arms",
                 "fault" if self._visits else "warning",
@@ -106,8 +115,7 @@ class Samples:
 
     def _check_visits(self) -> Iterator[Finding]:
         visits = self._encoded
-        visits.find_candidates(self._pool)
-        if stranded := sum(not known for known in visits.candidates.values()):
+        if self._pool.size and (stranded := len(visits.stranded)):
             yield Finding(
                 "impressions",
                 "warning",
@@ -121,6 +129,8 @@ class Samples:
                 "no impression has a `user`, so one person falls into several buckets and the sidecar's "
                 "intervals may be too narrow: send a stable user id",
             )
+        if isinstance(visits, ExactVisits) and visits.described:
+            yield Finding("impressions", "warning", IGNORED)
         if self._context.plain and not _spans_constant(visits.contexts):
             yield Finding(
                 "contexts",

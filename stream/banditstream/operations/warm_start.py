@@ -1,7 +1,7 @@
 """Give a new deployment the statistics of an exported model, or of a log."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +11,23 @@ from msgspec.structs import replace
 from banditstream.arrays import Floats, Ints
 from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.journal import Journal
+from banditstream.engine.learning.knowledge import Knowledge
+from banditstream.engine.learning.wide import WideCells
 from banditstream.errors import ClusterError, InputError
-from banditstream.features.encoders import check_features, encoders
+from banditstream.features.choice import is_wide
+from banditstream.features.encoders import check_features, encoders, model_spec
 from banditstream.formats import lessons
 from banditstream.formats.events import event_time
+from banditstream.formats.journal import Statistics
+from banditstream.formats.lessons import Lesson
 from banditstream.formats.packing import pack_floats
 from banditstream.formats.records import STOCK_BYTES, Outgoing
 from banditstream.kafka.ports import Assignment
 from banditstream.model import Totals, statistics
 from banditstream.model.archive import Archive
 from banditstream.model.storage import read_model
+from banditstream.model.wide.storage import read_wide_model
+from banditstream.model.wide.weights import Weights
 from banditstream.offline.logs import Batch, Log
 from banditstream.operations.live import connected, follow, patient
 from banditstream.settings import Settings
@@ -31,12 +38,72 @@ _TIMES_NEEDED = (
 )
 
 
+def import_model(settings: Settings, path: Path) -> dict[str, float]:
+    """One transaction. Returns what was written."""
+    if is_wide(settings):
+        return _write_wide(settings, read_wide_model(path).weights)
+    warm = WarmStart(settings)
+    return warm.write(warm.from_model(path))
+
+
+def import_log(settings: Settings, log: Log) -> dict[str, float]:
+    if is_wide(settings):
+        raise InputError(
+            "the wide model is not imported from a log. Run `banditstream replay FOLDER --out OUT` on a "
+            "recording and import OUT/model.npz, or teach a `WideBandit` and import what it saves"
+        )
+    warm = WarmStart(settings)
+    return warm.write(warm.from_log(log.without_propensities()))
+
+
+def _write_wide(settings: Settings, weights: Weights) -> dict[str, float]:
+    if not weights.outcomes:
+        raise InputError("there is nothing to import: the model has learned no outcomes")
+    journal = Journal(settings)
+    cells = journal.knowledge.cells
+    assert isinstance(cells, WideCells)
+    cells.weights = weights
+
+    def records(position: int) -> Iterator[Outgoing]:
+        return _seeding(journal, cells.whole(), time.time_ns() // 1_000_000, position)
+
+    _commit(settings, records)
+    return {"outcomes": weights.outcomes}
+
+
+def _seeding(
+    journal: Journal, whole: Statistics, now_ms: int, position: int, first: Iterable[Lesson] = ()
+) -> Iterator[Outgoing]:
+    blob, entries = journal.write_blob("import", now_ms, whole, position)
+    yield from (Outgoing("model", [key], [value], [0]) for key, value in entries)
+    yield from (lessons.outgoing([lesson]) for lesson in (*first, lessons.Seed(blob)))
+
+
+def _commit(settings: Settings, records: Callable[[int], Iterator[Outgoing]]) -> Knowledge:
+    """`records` gets the model topic's end. Raises `ClusterError` if the deployment has a model already."""
+    # Imports share one transactional id, so a later one fences an earlier one before it looks.
+    kafka = replace(settings.kafka, instance_id="model-import")
+    kafka = replace(kafka, client={"transaction.timeout.ms": "300000", **kafka.client})
+    with connected(kafka) as link:
+        link.settle()
+        waiter = patient(link)
+        knowledge = follow(settings, waiter).knowledge
+        if not knowledge.cells.empty or knowledge.cells.standing.learned:
+            raise ClusterError(
+                f"{kafka.topic('model')} already holds a model, and an import could count its outcomes "
+                "twice. Nothing was written. Import into a new deployment (see docs/operations.md)"
+            )
+        position = waiter.offsets("model", [0], end=True)[0]
+        link.commit(records(position), [], Assignment(0, ()))
+    return knowledge
+
+
 class WarmStart:
     """Gathers statistics that fit these settings, faded to the present, and writes them."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._journal = settings, Journal(settings)
-        self._shape, self._spec = self._journal.shape, self._journal.knowledge.cells.spec
+        self._shape, self._spec = self._journal.shape, model_spec(settings)
         self._now_ms = time.time_ns() // 1_000_000
 
     def from_model(self, path: Path) -> Totals:
@@ -81,20 +148,7 @@ class WarmStart:
         used = np.flatnonzero(totals.rows[:, statistics.COUNT] > 0)
         if not len(used) and not totals.archive.any():
             raise InputError("there is nothing to import: no outcomes, or only ones that have faded away")
-        # Imports share one transactional id, so a later one fences an earlier one before it looks.
-        kafka = replace(self._settings.kafka, instance_id="model-import")
-        kafka = replace(kafka, client={"transaction.timeout.ms": "300000", **kafka.client})
-        with connected(kafka) as link:
-            link.settle()
-            waiter = patient(link)
-            knowledge = follow(self._settings, waiter).knowledge
-            if not knowledge.cells.empty or knowledge.cells.standing.learned:
-                raise ClusterError(
-                    f"{kafka.topic('model')} already holds a model, and an import could count its outcomes "
-                    "twice. Nothing was written. Import into a new deployment (see docs/operations.md)"
-                )
-            position = waiter.offsets("model", [0], end=True)[0]
-            link.commit(self._records(totals, used, position), [], Assignment(0, ()))
+        knowledge = _commit(self._settings, lambda position: self._records(totals, used, position))
         arms = {totals.arms[arm] for arm in totals.row_arm[used].tolist()}
         return {
             "arms": len(arms),
@@ -110,13 +164,16 @@ class WarmStart:
         cells.add(
             [(totals.arms[arm], slot) for arm, slot in places], totals.rows[rows], totals.archive, as_of_ms
         )
-        blob, entries = self._journal.write_blob("import", self._now_ms, cells.whole(), position)
-        yield from (Outgoing("model", [key], [value], [0]) for key, value in entries)
         step = STOCK_BYTES // (8 * self._spec.arm_dim + 1100)
-        for some in np.split(arms, range(step, len(arms), step)):
-            names, features = [totals.arms[arm] for arm in some], pack_floats(totals.features[some])
-            yield lessons.outgoing([lessons.Awaited(names, features, self._now_ms + _KEEP_MS)])
-        yield lessons.outgoing([lessons.Seed(blob)])
+        awaited = [
+            lessons.Awaited(
+                [totals.arms[arm] for arm in some],
+                pack_floats(totals.features[some]),
+                self._now_ms + _KEEP_MS,
+            )
+            for some in np.split(arms, range(step, len(arms), step))
+        ]
+        return _seeding(self._journal, cells.whole(), self._now_ms, position, awaited)
 
     def _check_dimensions(self, source: str, context_dim: int, arm_dim: int) -> None:
         if (context_dim, arm_dim) != self._shape[:2]:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedIOBase
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import msgspec
 from banditstream.errors import InputError
 from banditstream.features.survey import usual_form
 from banditstream.files import open_bytes, plain_or_gzip
-from banditstream.formats.events import Arm, Impression, decode
+from banditstream.formats.events import Arm, Candidate, Impression, decode
 from banditstream.recording import dating
 from banditstream.recording.lines import UNREADABLE, Lines, read_lines
 from banditstream.recording.timeline import Timeline
@@ -81,6 +82,18 @@ def open_recording(
             times,
             present_ms,
         )
+
+
+def has_only_vectors(folder: Path) -> bool:
+    """Whether most of the first impressions have a list as their context, and only ids as candidates."""
+    path, votes = file_of(folder, "impressions"), 0
+    for lines in islice(read_lines(path) if path else (), 1):
+        for value in lines.values():
+            with suppress(*UNREADABLE):
+                event = decode(Impression, value)
+                plain = isinstance(event.context, list) and Candidate not in map(type, event.candidates or ())
+                votes += 1 if plain else -1
+    return votes > 0
 
 
 def usual_features(folder: Path, side: str, max_columns: int) -> int | dict[str, Any] | None:

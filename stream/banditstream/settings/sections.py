@@ -70,6 +70,7 @@ class Model(Struct, frozen=True):
     epsilon: Share = 0.05
     beta_prior: tuple[Positive, Positive] | None = None
     half_life_s: Positive | None = None
+    max_memory_mb: Annotated[float, Meta(ge=0.0625, le=1024)] = 128.0
     seed: Annotated[int, Meta(ge=0)] = 0
 
 
@@ -83,23 +84,19 @@ class Features(Struct, frozen=True):
 class Buckets(Struct, frozen=True):
     holdout: Share = 0.05
     deploy: Share = 0.0
+    control: Share = 0.0
     salt: str = "banditstream"
     deploy_policy: str = ""
 
     def __post_init__(self) -> None:
-        if self.holdout + self.deploy > 1 + 1e-12:
-            raise ValueError("holdout and deploy add up to more than 1")
-
-    @property
-    def shares(self) -> tuple[float, float, float]:
-        """The shares of holdout, learn and deploy."""
-        return self.holdout, max(0.0, 1 - self.holdout - self.deploy), self.deploy
+        if self.holdout + self.deploy + self.control > 1 + 1e-12:
+            raise ValueError("holdout, deploy and control add up to more than 1")
 
     @property
     def split(self) -> tuple[float, float, float, float]:
-        """What decisions record: the shares of holdout, learn, deploy and control."""
-        holdout, learn, deploy = (round(share, 12) for share in self.shares)
-        return holdout, learn, deploy, 0.0
+        """The shares of holdout, learn, deploy and control."""
+        learn = max(0.0, round(1 - self.holdout - self.deploy - self.control, 12))
+        return self.holdout, learn, self.deploy, self.control
 
 
 class Join(Struct, frozen=True):

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 import structlog
 
 from banditstream import web
-from banditstream.features.encoders import model_spec
+from banditstream.features.choice import chosen_spec
 from banditstream.following.thread import keeping
 from banditstream.inference.deployed import PolicyFile
 from banditstream.kafka.link import KafkaLink
@@ -29,7 +29,7 @@ def run_worker(
     on_ready: Callable[[], None] | None = None,
 ) -> None:
     """Run until `stop` is set. Raises `SettingsError` or `ClusterError` when an operator is needed."""
-    model_spec(settings)  # wrong settings are named before any wait for Kafka
+    chosen_spec(settings)  # wrong settings are named before any wait for Kafka
     policy = PolicyFile(settings) if settings.buckets.deploy_policy else lambda: None
     listen = settings.worker
     with ExitStack() as stack:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from banditstream.engine.routing.clocks import Horizon
 from banditstream.engine.routing.layout import Layout
 from banditstream.engine.standalone import Standalone
-from banditstream.features.encoders import encoders
+from banditstream.features.choice import chosen_encoders, is_wide
 from banditstream.formats.records import unkeyed
 from banditstream.formats.text import json_column
 from banditstream.settings.sections import Features, Settings
@@ -17,10 +17,10 @@ from banditstream.settings.sections import Features, Settings
 
 def warm_up(settings: Settings) -> None:
     """Run a small throwaway engine through a few windows."""
-    for encoder in encoders(settings):
+    for encoder in chosen_encoders(settings):
         encoder.encode([None])
     Layout(2).vote(json_column(["e"]), np.zeros(1, np.int64))
-    model = replace(settings.model, context_dim=2, arm_dim=2)
+    model = settings.model if is_wide(settings) else replace(settings.model, context_dim=2, arm_dim=2)
     alone = Standalone(replace(settings, model=model, features=Features()))
     alone.read_arms(unkeyed("", [orjson.dumps({"id": n, "features": [n / 3, 1.0]}) for n in range(3)]))
     now_ms = int(time.time() * 1000)

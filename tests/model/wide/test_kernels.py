@@ -76,7 +76,8 @@ def test_batching_and_a_change_of_learner_leave_no_trace():
         whole.learn(shown, rewards, times, WORK)
         for rows in np.split(np.arange(BATCH), [1, 300, 301]):
             learner.learn(shown.take(rows), rewards[rows], times[rows], WORK)
-        replica.apply(learner.take_change())
+        replica.apply(learner.change())
+        learner.forget_changes()
         learner, replica = replica, learner
     restored = Weights(WideSpec())
     restored.apply(learner.whole())
@@ -87,9 +88,9 @@ def test_batching_and_a_change_of_learner_leave_no_trace():
 
 def test_a_change_follows_the_events_and_not_the_model(trained):
     weights, (shown, rewards, times) = copy.deepcopy(trained), outcomes(9)
-    weights.take_change()
+    weights.forget_changes()
     weights.learn(shown.take(np.arange(1)), rewards[:1], times[:1], WORK)
-    change = weights.take_change()
+    change = weights.change()
     assert 0 < len(change.places) < 100 < weights.books[k.WEIGHTS] / 20 and len(change.entries) < 200
 
 

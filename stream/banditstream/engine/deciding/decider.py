@@ -1,14 +1,16 @@
 """Turns a batch of impressions into decisions."""
 
 import hashlib
-from itertools import chain
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
 
-from banditstream.arrays import Floats, Ints, Mask, starts_of
+from banditstream.arrays import Ints, Mask
 from banditstream.engine.codec import Codec, notes_column
+from banditstream.engine.deciding.exact import ExactScorer
+from banditstream.engine.deciding.scorer import Chosen, Offer, Scorer
 from banditstream.engine.deciding.visits import Visits
+from banditstream.engine.deciding.wide import WideScorer
 from banditstream.engine.decisions import (
     BUCKET,
     COLUMNS,
@@ -22,54 +24,54 @@ from banditstream.engine.decisions import (
     Decisions,
 )
 from banditstream.engine.pool import Pool
-from banditstream.features.encoders import encoders, model_spec
+from banditstream.features.choice import chosen_encoders, chosen_spec
 from banditstream.formats import text
-from banditstream.formats.decisions import DEPLOY, SHADOW
+from banditstream.formats.decisions import CONTROL, DEPLOY, SHADOW
 from banditstream.formats.events import Impression
 from banditstream.formats.text import Text
+from banditstream.formats.weave import weave
 from banditstream.inference import NetworkPolicy
-from banditstream.model import Choices, Chooser, Requests
-from banditstream.model.solved import Solved
+from banditstream.model import Chooser, ModelSpec, spec
+from banditstream.model.wide.chooser import WideChooser
 from banditstream.settings import Settings
 
 _SERVED_SCORES = 2_000_000  # arms × events
 
 
-class Offer(NamedTuple):
-    """A solved model, with the `stamps` of the lineup that it was solved for and the outcomes behind it."""
-
-    solved: Solved
-    stamps: Ints
-    learned: int
-
-
-def assign_buckets(users: Text, salt: str, shares: tuple[float, float, float]) -> Ints:
-    """Each user's bucket. Holdout and deploy take the two ends, so resizing one leaves the other alone."""
+def assign_buckets(users: Text, salt: str, split: tuple[float, float, float, float]) -> Ints:
+    """Each user's bucket. Holdout and deploy take the two ends and control the middle, so that resizing
+    one leaves the others alone unless they meet.
+    """
+    holdout, _, deploy, control = split
     seed = int.from_bytes(hashlib.blake2b(salt.encode(), digest_size=8).digest())
     places = (text.hash_ids(users, seed) >> np.uint64(11)) / 2.0**53
-    buckets: Ints = (places >= shares[0]).astype(np.int64) + (places >= 1 - shares[2])
+    buckets: Ints = (places >= holdout).astype(np.int64) + (places >= 1 - deploy)
+    if control:
+        first = min(max(0.5 - control / 2, holdout), 1 - deploy - control)
+        buckets[(places >= first) & (places < first + control)] = CONTROL
     return buckets
 
 
 class Decider:
     """Holds nothing that a failed transaction could spoil, so it lasts as long as its process.
 
-    Another thread may set `offer` and `heard_ms`. The next batch takes the offer, and places in it only the
-    arms that have changed since it was solved.
+    Another thread may set `offer` and `heard_ms`. The next batch takes the offer.
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.encoder, self.arm_encoder = encoders(settings)
+        model, split = chosen_spec(settings), settings.buckets.split
+        self.encoder, self.arm_encoder = chosen_encoders(settings)
         self.pool, self.codec = Pool(self.arm_encoder), Codec(self.encoder)
+        self.scorer: Scorer = (
+            ExactScorer(Chooser(model, split), self.encoder, self.pool)
+            if isinstance(model, ModelSpec)
+            else WideScorer(WideChooser(model, split), self.pool)
+        )
         self.policy: NetworkPolicy | None = None  # takes over the deploy bucket
         self.offer: Offer | None = None
         self.clock_ms = self.heard_ms = 0  # the latest event time: here, and in the whole group
         self._settings = settings
-        self._chooser = Chooser(model_spec(settings), settings.buckets.shares)
-        self._split = self.codec.split_number(settings.buckets.split)
-        self._taken: Offer | None = None
-        self._stamps: Ints = np.zeros(0, np.int64)  # of the arms as the chooser has them
-        self._edits = -1
+        self._split = self.codec.split_number(split)
 
     @property
     def batch_limit(self) -> int:
@@ -82,18 +84,10 @@ class Decider:
         self.pool.expire(self.clock_ms)
 
     def refresh(self) -> Offer:
-        """Bring the chooser up to the latest offer and the present pool. There must have been an offer."""
-        offer, pool = self.offer, self.pool
+        """Bring the scorer up to the latest offer and the present pool. There must have been an offer."""
+        offer = self.offer
         assert offer is not None
-        if offer is not self._taken:
-            self._chooser.use(offer.solved)
-            self._taken, self._stamps, self._edits = offer, offer.stamps, -1
-        if self._edits != pool.edits:
-            common = min(len(self._stamps), pool.size)
-            changed = np.r_[np.flatnonzero(self._stamps[:common] != pool.stamps[:common]), common : pool.size]
-            ids = [pool.ids[position] for position in changed.tolist()]
-            self._chooser.place(pool.size, changed, ids, pool.features[changed])
-            self._stamps, self._edits = pool.stamps.copy(), pool.edits
+        self.scorer.use(offer)
         return offer
 
     def decide(self, visits: Visits, ids: Text, stale: Mask) -> Decisions:
@@ -118,17 +112,19 @@ class Decider:
         stale[shadows] = False
         numbers[:, TS], numbers[:, BUCKET], numbers[:, FLAGS] = visits.batch.ts, buckets, stale * STALE
 
-        choices = self._chooser.decide(
-            self._requests(visits, ids, buckets, slots, (buckets < DEPLOY) & ~stale)
-        )
-        notes = self._notes(visits, choices, shadows)
-        distinct, which = np.unique(choices.arms, return_inverse=True)
-        arms = self.codec.names.number([pool.ids[position] for position in distinct.tolist()])[which]
-        starts, propensities = choices.starts, choices.propensities
+        counted = (buckets != DEPLOY) & (buckets != SHADOW) & ~stale
+        asked = spec.Visits(buckets, text.hash_ids(ids, 0x3D5), slots, counted)
+        shown = chosen = self.scorer.choose(visits, asked, users, self.policy)
         if shadows:
-            starts, arms, propensities = self._as_shown(events, starts, arms, propensities)
+            shown = _as_shown(events, chosen)
+        notes = self.scorer.notes(visits, shown)
+        if shadows or self.policy:
+            notes = text.from_rows(weave([notes, self._remarks(chosen, shadows)]))
+        arms = self.codec.names.number(shown.ids)[shown.which]
         unclicked = np.full(len(arms), np.nan)
-        return Decisions(numbers, visits.contexts, ids, users, notes, starts, arms, propensities, unclicked)
+        return Decisions(
+            numbers, visits.contexts, ids, users, notes, shown.starts, arms, shown.propensities, unclicked
+        )
 
     def _users_and_buckets(self, events: list[Impression]) -> tuple[Text, Ints]:
         names = [event.user for event in events]
@@ -137,58 +133,29 @@ class Decider:
         users = units = text.json_column(names)
         if not all(names):
             units = text.json_column([name or event.id for name, event in zip(names, events, strict=True)])
-        return users, assign_buckets(units, self._settings.buckets.salt, self._settings.buckets.shares)
+        return users, assign_buckets(units, self._settings.buckets.salt, self._settings.buckets.split)
 
-    def _requests(self, visits: Visits, ids: Text, buckets: Ints, slots: Ints, counted: Mask) -> Requests:
-        listed = np.zeros(len(slots), np.int64)
-        listed[list(visits.candidates)] = list(map(len, visits.candidates.values()))
-        served = None
-        if self.policy is not None:
-            served = self.policy.pool_probabilities(visits.contexts, self.pool.ids, self.pool.features)
-        return Requests(
-            contexts=visits.contexts,
-            buckets=buckets,
-            keys=text.hash_ids(ids, 0x3D5),
-            slots=np.minimum(slots, np.where(listed > 0, listed, self.pool.size)),
-            counted=counted,
-            candidate_starts=starts_of(listed),
-            candidates=np.fromiter(chain.from_iterable(visits.candidates.values()), np.int64),
-            deploy_probabilities=served,
-        )
-
-    def _notes(self, visits: Visits, choices: Choices, shadows: list[int]) -> Text:
-        events, plain = visits.batch.events, self.encoder.plain
-        if plain and not (visits.candidates or shadows or self.policy):
-            return text.blank(len(events))
-        notes: list[dict[str, object]] = [{} if plain else {"context": event.context} for event in events]
-        name = self.pool.ids.__getitem__
-        for at, known in visits.candidates.items():
-            notes[at]["candidates"] = list(map(name, known))
-        chosen, starts = choices.arms.tolist(), choices.starts.tolist()
+    def _remarks(self, chosen: Chosen, shadows: list[int]) -> Text:
+        remarks: list[dict[str, object]] = [{} for _ in chosen.starts[1:]]
         for at in shadows:
-            notes[at]["would_choose"] = list(map(name, chosen[starts[at] : starts[at + 1]]))
+            own = chosen.which[chosen.starts[at] : chosen.starts[at + 1]]
+            remarks[at]["would_choose"] = [chosen.ids[arm] for arm in own.tolist()]
         if self.policy is not None:
-            for note in notes:
-                note["policy"] = self.policy.digest
-        return notes_column(notes)
+            for remark in remarks:
+                remark["policy"] = self.policy.digest
+        return notes_column(remarks)
 
-    def _as_shown(
-        self, events: list[Impression], starts: Ints, arms: Ints, propensities: Floats
-    ) -> tuple[Ints, Ints, Floats]:
-        """The same slots, but with what the other system showed wherever an impression says."""
-        names = self.codec.names
-        ours, our_odds, bounds = (
-            [names.ids[arm] for arm in arms.tolist()],
-            propensities.tolist(),
-            starts.tolist(),
-        )
-        new_starts, new_arms, new_odds = [0], [], []
-        for event, first, last in zip(events, bounds, bounds[1:], strict=False):
-            if event.shown:
-                new_arms += list(map(str, event.shown.arms))
-                new_odds += event.shown.propensities or [np.nan] * len(event.shown.arms)
-            else:
-                new_arms += ours[first:last]
-                new_odds += our_odds[first:last]
-            new_starts.append(len(new_arms))
-        return np.array(new_starts), names.number(new_arms), np.array(new_odds)
+
+def _as_shown(events: list[Impression], chosen: Chosen) -> Chosen:
+    """The same slots, but with what the other system showed wherever an impression says."""
+    ours, our_odds = [chosen.ids[arm] for arm in chosen.which.tolist()], chosen.propensities.tolist()
+    starts, arms, odds = [0], [], []
+    for event, (first, last) in zip(events, pairwise(chosen.starts.tolist()), strict=True):
+        if event.shown:
+            arms += list(map(str, event.shown.arms))
+            odds += event.shown.propensities or [np.nan] * len(event.shown.arms)
+        else:
+            arms += ours[first:last]
+            odds += our_odds[first:last]
+        starts.append(len(arms))
+    return Chosen(np.array(starts), arms, np.arange(len(arms)), np.array(odds))

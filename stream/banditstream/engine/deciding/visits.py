@@ -1,40 +1,29 @@
-"""Impressions as the columns that the model takes."""
+"""The impressions of a batch that can be decided."""
 
-import numpy as np
+from abc import ABC, abstractmethod
 
-from banditstream.arrays import Ints
+from banditstream.arrays import Floats, Ints
 from banditstream.engine.pool import Pool
 from banditstream.engine.routing.arrivals import Arrivals
-from banditstream.features.encoders import Encoder
 from banditstream.formats.events import Impression
 
 
-class Visits:
-    """The impressions of a batch that can be decided. Those whose contexts do not fit are rejected."""
+class Visits(ABC):
+    """Each model has a kind of its own, which holds them in the form that it takes."""
 
-    def __init__(self, batch: Arrivals[Impression], encoder: Encoder) -> None:
+    contexts: Floats  # the columns that open windows keep
+
+    def __init__(self, batch: Arrivals[Impression]) -> None:
         self.batch = batch
-        self.contexts, causes = encoder.encode([event.context for event in batch.events])
-        self.candidates: dict[int, list[int]] = {}  # positions in the pool, for the rows that list some
         self.stranded: dict[int, str] = {}  # the rows for which the pool has nothing, each with the cause
         self.unknown, self._pool_edits = 0, -1
-        if causes:
-            self.contexts = self.contexts[batch.reject(causes)]
 
     def find_candidates(self, pool: Pool) -> None:
-        if pool.edits == self._pool_edits:
-            return
-        self.candidates, self.unknown, self._pool_edits = {}, 0, pool.edits
-        for at in [at for at, event in enumerate(self.batch.events) if event.candidates is not None]:
-            found = list(map(pool.positions.get, self.batch.events[at].candidates or ()))
-            self.unknown += found.count(None)
-            self.candidates[at] = [position for position in dict.fromkeys(found) if position is not None]
-        if pool.size:
+        if pool.edits != self._pool_edits:
             cause = "none of the candidates is in the pool"
-            self.stranded = {at: cause for at, known in self.candidates.items() if not known}
-        else:
-            cause = "the pool is empty: publish arms to the arms topic first"
-            self.stranded = dict.fromkeys(range(len(self.contexts)), cause)
+            if not pool.size:
+                cause = "the pool is empty: publish arms to the arms topic first"
+            self.stranded, self._pool_edits = dict.fromkeys(self._find(pool), cause), pool.edits
 
     def reject_stranded(self, pool: Pool) -> None:
         self.find_candidates(pool)
@@ -45,7 +34,10 @@ class Visits:
     def keep(self, positions: Ints) -> None:
         self._follow(self.batch.keep(positions))
 
+    @abstractmethod
+    def _find(self, pool: Pool) -> list[int]:
+        """Look the candidates up, count the `unknown`, and return the rows that are left with none."""
+
+    @abstractmethod
     def _follow(self, kept: Ints) -> None:
-        self.contexts = np.ascontiguousarray(self.contexts[kept])
-        listed = self.candidates
-        self.candidates = {new: listed[old] for new, old in enumerate(kept.tolist()) if old in listed}
+        """The batch has kept only these positions."""

@@ -5,38 +5,44 @@ from collections.abc import Iterator
 import numpy as np
 
 from banditstream.engine.decisions import DECIDED, FLAGS, TS, Decisions
+from banditstream.engine.joining.examples import Examiner
 from banditstream.engine.names import Names
 from banditstream.formats.lessons import Closed, Opened, user_keys
 from banditstream.formats.packing import pack_floats, pack_ints
 from banditstream.formats.records import STOCK_BYTES
 
 _ID_BYTES = 1030  # the most that an arm takes among a lesson's cells
+_WIDE_ROWS = 400  # windows whose examples usually fit in a record
 
 
 def opened(table: Decisions, names: Names) -> list[Opened]:
-    return [Opened(*columns) for _, columns in _pieces(table, names)]
+    return [Opened(*columns) for _, columns in _pieces(table, names, table.size)]
 
 
-def closed(table: Decisions, names: Names) -> list[Closed]:
-    return [
-        Closed(
-            *columns,
-            pack_floats(np.where(np.isnan(piece.rewards), 0.0, piece.rewards)),
-            pack_ints(piece.numbers[:, FLAGS] == 0, 1),
-            pack_ints(piece.numbers[:, TS]),
-            pack_ints(user_keys(piece.users)),
-        )
-        for piece, columns in _pieces(table, names)
-    ]
+def closed(table: Decisions, names: Names, examiner: Examiner | None) -> list[Closed]:
+    """The wide model needs an `examiner`."""
+    lessons = []
+    for piece, columns in _pieces(table, names, _WIDE_ROWS if examiner else table.size):
+        examples = examiner.examples(piece, names) if examiner else None
+        if examples and 2 * len(examples.keys) + 8 * len(piece.arms) > STOCK_BYTES // 3:
+            if piece.size > 1:
+                for first, last in ((0, piece.size // 2), (piece.size // 2, piece.size)):
+                    lessons += closed(piece.between(first, last), names, examiner)
+                continue
+            examples = None  # a slate with tens of thousands of values teaches only about its arms
+        rewards = pack_floats(np.where(np.isnan(piece.rewards), 0.0, piece.rewards))
+        counts, ts = pack_ints(piece.numbers[:, FLAGS] == 0, 1), pack_ints(piece.numbers[:, TS])
+        lessons.append(Closed(*columns, rewards, counts, ts, pack_ints(user_keys(piece.users)), examples))
+    return lessons
 
 
 def _pieces(
-    table: Decisions, names: Names
+    table: Decisions, names: Names, most: int
 ) -> Iterator[tuple[Decisions, tuple[list[tuple[str, int]], bytes, bytes, bytes, bytes]]]:
     """The windows that train the model, in pieces that each fit in a record."""
     if not (trains := table.trains()).all():
         table = table.take(np.flatnonzero(trains))
-    first, step = 0, STOCK_BYTES // 2 // (8 * table.contexts.shape[1] + 26 + 12)
+    first, step = 0, min(most, STOCK_BYTES // 2 // (8 * table.contexts.shape[1] + 26 + 12))
     while first < table.size:
         piece = table.between(first, min(first + step, table.size))
         sizes = np.diff(piece.starts)

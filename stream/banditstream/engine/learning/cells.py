@@ -56,8 +56,7 @@ class Cells:
         if len(rows) > len(decided):
             events = np.repeat(np.arange(len(decided)), unpack_ints(lesson.sizes, 1))
         contexts, sign = contexts[events], -1.0 if isinstance(lesson, Closed) else 1.0
-        standing.latest_decided_ms = max(standing.latest_decided_ms, int(decided.max()))
-        counted = _chosen(decided[events] > standing.counted_after_ms)
+        counted = _chosen(standing.open_since(decided)[events])
         statistics.add_open(self._rows, rows[counted], contexts[counted], sign)
         if isinstance(lesson, Closed):
             counts, ts = np.frombuffer(lesson.counts, np.bool_), unpack_ints(lesson.ts)
@@ -65,8 +64,8 @@ class Cells:
             self.advance(int(times.max()))
             rewards, weights = unpack_floats(lesson.rewards)[used], self._weights(times[used])
             statistics.add_outcomes(self._rows, rows[used], contexts[used], rewards, weights)
-            standing.learned += int(np.count_nonzero(counts))
-            standing.latest_ts = max(standing.latest_ts, int(ts[_chosen(counts)].max(initial=0)))
+            standing.count(counts, ts)
+            lesson = replace(lesson, users=b"")  # it may be passed on in the model topic
         self._remember(lesson)
 
     def advance(self, clock_ms: int) -> None:
@@ -96,6 +95,10 @@ class Cells:
                 self.spec, self.archive, len(Archive(self.spec, archive).slot_rewards)
             ).flat
             self.archive[: len(archive)] += weight * archive
+
+    def seed(self, whole: Statistics) -> None:
+        rows = unpack_floats(whole.rows).reshape(-1, self.rows.shape[1])
+        self.add(whole.cells, rows, unpack_floats(whole.archive or b""), whole.standing.anchor_ms)
 
     def recount(self) -> None:
         """Stop counting the windows that are open now. Take a snapshot next."""

@@ -8,10 +8,14 @@ import struct
 
 import msgspec
 
+from banditstream.engine.descriptions import enter
 from banditstream.engine.learning.knowledge import Knowledge
 from banditstream.engine.learning.upgrade import from_version1
+from banditstream.engine.learning.wide import WideCells
 from banditstream.errors import BanditStreamError, ClusterError
-from banditstream.features.encoders import checksum, encoders, model_spec
+from banditstream.features.catalogue import Catalogue
+from banditstream.features.choice import chosen_encoders, chosen_spec
+from banditstream.features.encoders import checksum
 from banditstream.formats import version1
 from banditstream.formats.journal import (
     HEADER,
@@ -25,7 +29,9 @@ from banditstream.formats.journal import (
 )
 from banditstream.formats.lessons import Blob
 from banditstream.formats.records import Records
+from banditstream.inference.wide_bandit import WideBandit
 from banditstream.model import LinUCB
+from banditstream.model.wide.storage import Stored
 from banditstream.settings import Settings
 
 LEAST_BYTES, MOST_RECORDS = 1 << 20, 2000  # of the deltas between two snapshots
@@ -37,9 +43,9 @@ class Journal:
     """`serial` numbers the change that `knowledge` stands at. It is 0 until there has been a snapshot."""
 
     def __init__(self, settings: Settings) -> None:
-        context, self._arm_encoder = encoders(settings)
+        context, self._arm_encoder = chosen_encoders(settings)
         self.shape = Shape(context.dim, self._arm_encoder.dim, checksum(context, self._arm_encoder))
-        self._spec = model_spec(settings)
+        self._spec = chosen_spec(settings)
         self.knowledge = Knowledge(self._spec, self._arm_encoder)
         self.serial = 0
         self.model_from = 0  # the latest snapshot stands at or after this offset
@@ -54,9 +60,13 @@ class Journal:
         heavy = self._delta_bytes > max(2 * self._snapshot_bytes, LEAST_BYTES)
         return not self.serial or heavy or self.deltas > max(MOST_RECORDS, self._snapshot_bytes // 1000)
 
-    def model(self) -> LinUCB:
-        clock_ms = self.knowledge.cells.standing.clock_ms
-        model = LinUCB.from_totals(self._spec, self.knowledge.totals(), now_s=clock_ms / 1000 or None)
+    def model(self) -> LinUCB | WideBandit:
+        cells, descriptions = self.knowledge.cells, self.knowledge.pool.descriptions
+        if isinstance(cells, WideCells):
+            enter(catalogue := Catalogue(), descriptions.changes(whole=True) if descriptions else {})
+            return WideBandit.of(Stored(cells.spec, cells.weights, *catalogue.rows()))
+        clock_ms = cells.standing.clock_ms
+        model = LinUCB.from_totals(cells.spec, self.knowledge.totals(), now_s=clock_ms / 1000 or None)
         model.encoding = self.shape.features
         return model
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from banditstream.arrays import Floats
 from banditstream.engine.learning.cells import Cells
+from banditstream.engine.learning.wide import WideCells
 from banditstream.engine.pool import Lineup, Pool
+from banditstream.features.choice import Spec
 from banditstream.features.encoders import Encoder
 from banditstream.formats.journal import Change, Kept
 from banditstream.formats.lessons import Forget
@@ -14,6 +16,10 @@ from banditstream.formats.packing import pack_floats, pack_ints, unpack_floats, 
 from banditstream.model import ModelSpec, Totals
 
 _GONE, _LISTED, _LEFT = range(3)
+
+
+def new_cells(spec: Spec) -> Cells | WideCells:
+    return Cells(spec) if isinstance(spec, ModelSpec) else WideCells(spec)
 
 
 class Left(NamedTuple):
@@ -28,8 +34,8 @@ class Left(NamedTuple):
 class Knowledge:
     """In a `Change`, an arm's state is 1 and its expiry if listed, 2 and the numbers of `Left`, or 0."""
 
-    def __init__(self, spec: ModelSpec, arm_encoder: Encoder) -> None:
-        self.cells, self.pool = Cells(spec), Pool(arm_encoder)
+    def __init__(self, spec: Spec, arm_encoder: Encoder) -> None:
+        self.cells, self.pool = new_cells(spec), Pool(arm_encoder)
         self.left: dict[str, Left] = {}
         self.lessons_next = self.shards = 0
         self.arms_reported: dict[int, int] = {}
@@ -55,7 +61,8 @@ class Knowledge:
         self.edited_arms[arm] = None
 
     def totals(self, lineup: Lineup | None = None) -> Totals:
-        """For this lineup, or for the pool in order of id."""
+        """For this lineup, or for the pool in order of id. Only the exact model has them."""
+        assert isinstance(self.cells, Cells)
         if lineup is None:
             ids = sorted(self.pool.ids)
             order = [self.pool.positions[arm] for arm in ids]
@@ -77,6 +84,7 @@ class Knowledge:
             shards=self.shards,
             kept=self.kept,
             rules=self.rules if whole else None,
+            descriptions=self.pool.descriptions.changes(whole) if self.pool.descriptions else {},
         )
         self.forget_changes()
         return change
@@ -84,6 +92,8 @@ class Knowledge:
     def forget_changes(self) -> None:
         self.edited_arms, self.edited_shards = {}, set()
         self.cells.forget_changes()
+        if self.pool.descriptions:
+            self.pool.descriptions.edited = {}
 
     def load(self, change: Change) -> None:
         """Apply a delta or, to new knowledge, a snapshot."""
@@ -98,6 +108,9 @@ class Knowledge:
                 self.pool.remove(arm)
             if state == _LEFT:
                 self.left[arm] = Left(own.copy(), *numbers)
+        if self.pool.descriptions:
+            self.pool.descriptions.update(change.descriptions)
+            self.pool.descriptions.edited = {}
         self.pool.offsets, self.arms_reported = change.arms_next, change.arms_reported
         self.lessons_next, self.shards, self.kept = change.lessons_next, change.shards, change.kept
         self.progress |= change.progress

@@ -7,6 +7,7 @@ import numpy as np
 from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.knowledge import Knowledge, Left
 from banditstream.engine.learning.teacher import Seeds, Teacher
+from banditstream.engine.learning.wide import WideCells
 from banditstream.engine.pool import Edits
 from banditstream.formats.lessons import (
     Awaited,
@@ -53,7 +54,7 @@ class Learner:
         clock_ms = knowledge.cells.standing.clock_ms
         self._note(knowledge.pool.expire(clock_ms), clock_ms)
 
-    def relearned(self, cells: Cells) -> None:
+    def relearned(self, cells: Cells | WideCells) -> None:
         """Take these statistics, which no rule's outcomes are in, for its own."""
         self.knowledge.cells, self.unforgotten = cells, []
         cells.newcomers = list(cells.slots)
@@ -89,9 +90,9 @@ class Learner:
         ]
 
     def rest_from_folding(self, now_ms: int, at_least_ms: int) -> None:
-        self._next_fold_ms = now_ms + max(
-            at_least_ms, self.knowledge.cells.archive.nbytes // _FOLD_BYTES_A_MS
-        )
+        cells = self.knowledge.cells
+        archive_ms = cells.archive.nbytes // _FOLD_BYTES_A_MS if isinstance(cells, Cells) else 0
+        self._next_fold_ms = now_ms + max(at_least_ms, archive_ms)
 
     def _heed(self, lesson: Lesson) -> None:
         """What a lesson means apart from the statistics."""

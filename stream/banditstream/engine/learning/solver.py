@@ -1,8 +1,12 @@
 """Solves the knowledge for a decider, on whichever thread calls it."""
 
-from banditstream.engine.deciding.decider import Decider, Offer
+import numpy as np
+
+from banditstream.engine.deciding.decider import Decider
+from banditstream.engine.deciding.scorer import Offer
 from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.knowledge import Knowledge
+from banditstream.engine.learning.wide import WideCells
 from banditstream.model.solved import Solved
 
 _POOL_CHANGE = 16  # the tuned priors follow the pool, so solve again when one arm in so many has changed
@@ -11,7 +15,7 @@ _POOL_CHANGE = 16  # the tuned priors follow the pool, so solve again when one a
 class Solver:
     def __init__(self, decider: Decider) -> None:
         self._decider = decider
-        self._solved: tuple[Cells, int] | None = None
+        self._solved: tuple[Cells | WideCells, int] | None = None
         self._pool_edits = 0
 
     def is_due(self, knowledge: Knowledge) -> bool:
@@ -25,7 +29,10 @@ class Solver:
 
     def solve(self, knowledge: Knowledge) -> None:
         cells, self._pool_edits = knowledge.cells, self._decider.pool.edits
-        lineup = self._decider.pool.lineup()
-        solved = Solved(cells.spec, knowledge.totals(lineup))
-        self._decider.offer = Offer(solved, lineup.stamps, cells.standing.learned)
+        if isinstance(cells, WideCells):
+            self._decider.offer = Offer(cells.weights, np.zeros(0, np.int64), cells.standing.learned)
+        else:
+            lineup = self._decider.pool.lineup()
+            solved = Solved(cells.spec, knowledge.totals(lineup))
+            self._decider.offer = Offer(solved, lineup.stamps, cells.standing.learned)
         self._solved = cells, cells.edits

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from banditstream.engine.learning.cells import Cells, FeaturesOf
+from banditstream.engine.learning.wide import WideCells
 from banditstream.formats.journal import Statistics
 from banditstream.formats.lessons import (
     Blob,
@@ -19,7 +20,7 @@ from banditstream.formats.lessons import (
     Seed,
     features_by_arm,
 )
-from banditstream.formats.packing import pack_ints, unpack_floats, unpack_ints
+from banditstream.formats.packing import pack_ints, unpack_ints
 
 Seeds = Mapping[Blob, Statistics]  # what each `Seed` among some lessons points to
 
@@ -35,7 +36,7 @@ class Teacher:
             if rule.user is not None:
                 self._of_user.setdefault(rule.user, []).append(rule)
 
-    def teach(self, cells: Cells, lesson: Lesson, seeds: Seeds) -> None:
+    def teach(self, cells: Cells | WideCells, lesson: Lesson, seeds: Seeds) -> None:
         match lesson:
             case Closed():
                 cells.learn(self._screened(lesson))
@@ -50,12 +51,9 @@ class Teacher:
             case Recount():
                 cells.recount()
             case Seed():
-                seed = seeds[lesson.blob]
-                rows = unpack_floats(seed.rows).reshape(-1, cells.rows.shape[1])
-                cells.add(seed.cells, rows, unpack_floats(seed.archive or b""), seed.standing.anchor_ms)
+                cells.seed(seeds[lesson.blob])
 
     def _screened(self, lesson: Closed) -> Closed:
-        """Without its users, since it may be passed on in the model topic."""
         counts = lesson.counts
         if self._ranges or self._of_user:
             ts, users, kept = unpack_ints(lesson.ts), unpack_ints(lesson.users), unpack_ints(counts, 1) > 0
@@ -66,4 +64,4 @@ class Teacher:
                     r.since_ms <= ts[row] < r.until_ms for r in self._of_user[users.item(row)]
                 )
             counts = pack_ints(kept, 1)
-        return replace(lesson, counts=counts, users=b"")
+        return replace(lesson, counts=counts)

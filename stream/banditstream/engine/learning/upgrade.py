@@ -5,6 +5,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.knowledge import Knowledge, Left
 from banditstream.formats.version1 import IMPORTED, Stored
 
@@ -16,6 +17,7 @@ def from_version1(stored: Stored, knowledge: Knowledge) -> None:
     then read from its start.
     """
     cells, width = knowledge.cells, knowledge.cells.spec.arm_dim
+    assert isinstance(cells, Cells)  # version 1 had no other model
     cells.advance(stored.clock_ms)
     cells.add([], cells.rows, stored.archive, stored.archive_clock_ms)
     by_time = attrgetter("clock_ms")

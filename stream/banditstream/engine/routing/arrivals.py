@@ -7,7 +7,7 @@ import numpy as np
 
 from banditstream.arrays import Ints, Mask
 from banditstream.formats import relay, text
-from banditstream.formats.events import Decoded, Event
+from banditstream.formats.events import MAX_LOGGED_BYTES, Decoded, Event, RawImpression
 from banditstream.formats.records import Outgoing, Records
 from banditstream.formats.relay import Parcel
 
@@ -78,9 +78,11 @@ class Arrivals(Decoded[Event]):
         causes = {}
         for at, (row, event) in enumerate(zip(self.rows.tolist(), self.events, strict=True)):
             if (size := len(self.records.values[row] or b"")) > _SURELY_FITS:
-                added = _SLOT_BYTES * (getattr(event, "slots", 0) or 1) + 2 * len(
-                    getattr(event, "candidates", ()) or ()
-                )
+                added = _SLOT_BYTES * (getattr(event, "slots", 0) or 1)
+                if isinstance(event, RawImpression):
+                    added += MAX_LOGGED_BYTES
+                else:
+                    added += 2 * len(getattr(event, "candidates", ()) or ())
                 if max(size, len(msgspec.json.encode(event)) + added) + _OTHER_BYTES > record_bytes:
                     causes[at] = (
                         f"the value is too large: {size:,} bytes, and what is made of it must fit in the "

@@ -17,6 +17,16 @@ CAUTION = 300.0  # rewards after which a model that started from the site's orde
 _NOT_SERVED = np.empty(0)
 
 
+def exploration(spec: WideSpec, weights: Weights) -> float:
+    """The α in use."""
+    if spec.policy == "epsilon-greedy":
+        return 0.0
+    if spec.alpha is not None:
+        return spec.alpha
+    rewards = float(weights.books[wide.SUM] / weights.books[wide.DISPERSION])
+    return EXPLORATION * (rewards / (rewards + CAUTION) if weights.trust else 1.0)
+
+
 class WideChooser:
     """For one thread. It only reads the weights."""
 
@@ -27,18 +37,12 @@ class WideChooser:
             spec.policy == "epsilon-greedy",
             np.random.SeedSequence(spec.seed).generate_state(1, np.uint64)[0],
         )
-        self._alpha = 0.0 if greedy else spec.alpha
+        self._spec = spec
         self._rule = kernels.Mixture(
             spec.epsilon * greedy, spec.policy == "thompson", holdout, learn, deploy, key, np.ones(1), control
         )
         self.work = wide.Work.new()
         self._pending, self._scratch = np.zeros(wide.OPEN_PLACES), np.empty((9, 0))
-
-    def alpha(self, weights: Weights) -> float:
-        if self._alpha is not None:
-            return self._alpha
-        rewards = weights.books[wide.SUM] / weights.books[wide.DISPERSION]
-        return EXPLORATION * (rewards / (rewards + CAUTION) if weights.rule.trust else 1.0)
 
     def forget_pending(self) -> None:
         """Call when the weights have taken in the windows that this chooser's decisions opened."""
@@ -65,7 +69,7 @@ class WideChooser:
         scores = weights.score(users, contexts, offers, self.work)
         kernels.decide_scored(
             scores,
-            self.alpha(weights),
+            exploration(self._spec, weights),
             offers.starts,
             offers.arms,
             visits,

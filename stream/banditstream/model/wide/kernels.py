@@ -27,8 +27,8 @@ KINDS = 8
 # `books` is one array of all that is not a weight. Its header:
 (
     OUTCOMES, WEIGHTS, CLOCK, LATEST_MS, FLOOR, CEILING, COUNT, SUM, DISPERSION, SILENCE, SILENT_SINCE_MS,
-    UNLEARNED, THINNED, DOUBT, TYPICAL, LEFT_TERMS, RIGHT_TERMS, INFORMATION, CHANGES,
-) = range(19)  # fmt: skip
+    UNLEARNED, THINNED, TRUST, DOUBT, TYPICAL, LEFT_TERMS, RIGHT_TERMS, INFORMATION, CHANGES,
+) = range(20)  # fmt: skip
 # Then a prior for each pair of kinds, the rewards by size, the fields, open windows,
 # sightings of labels that have no weight, and the users who are rewarded most.
 PRIORS = 32
@@ -680,6 +680,8 @@ def learn(
             books[THINNED] += 1
             continue
         books[COUNT] += 1
+        if not books[OUTCOMES]:
+            books[TRUST] = rule.trust
         if reward:
             _note_reward(books, reward)
         else:
@@ -687,7 +689,7 @@ def learn(
         _observe(books, shown.contexts, row)
         _observe(books, shown.features, row)
         count = _gather(books, table, shown, row, work)
-        start = _offset(books) + rule.trust * work.right[2, _VALUE]
+        start = _offset(books) + books[TRUST] * work.right[2, _VALUE]
         p = _step(books, table, touched, work, count, start, _scaled(books, reward))
         if books[FLOOR] == 0 and books[SUM] > _IMPOSSIBLE:
             books[SILENCE] += p / books[DISPERSION] * (not reward)

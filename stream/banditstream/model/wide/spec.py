@@ -18,6 +18,8 @@ class WideSpec(Checked):
     max_memory_mb: float = 128.0
     seed: int = 0
 
+    context_dim = arm_dim = 0  # it has no dense columns
+
     def __post_init__(self) -> None:
         if self.policy not in LINEAR_POLICIES:
             raise SettingsError(

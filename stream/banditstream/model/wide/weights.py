@@ -76,15 +76,25 @@ class Weights:
     def outcomes(self) -> int:
         return int(self.books[k.OUTCOMES])
 
+    @property
+    def open_windows(self) -> Floats:
+        """Their number, by the low bits of an arm's hash."""
+        return self.books[k.OPEN : k.OPEN + k.OPEN_PLACES]
+
+    @property
+    def trust(self) -> float:
+        """Fixed by the first outcome, since all that is learned is relative to it."""
+        return float(self.books[k.TRUST]) if self.books[k.OUTCOMES] else self.rule.trust
+
     def score(self, users: Hashes, contexts: Sparse, offers: Offers, work: k.Work) -> Floats:
         """Three rows: see `kernels.score`."""
         out = np.empty((3, len(offers.arms)))
-        k.score(self.books, self.table, self.rule.trust, users, contexts, offers, work, out)
+        k.score(self.books, self.table, self.trust, users, contexts, offers, work, out)
         return out
 
     def expect(self, arms: Hashes, windows: float = 1.0) -> None:
         """Open a window on each of these arms, or with -1 close it."""
-        np.add.at(self.books, k.OPEN + (arms % np.uint64(k.OPEN_PLACES)).astype(np.int64), windows)
+        np.add.at(self.open_windows, (arms % np.uint64(k.OPEN_PLACES)).astype(np.int64), windows)
 
     def learn(self, shown: Showings, rewards: Floats, times_ms: Ints, work: k.Work) -> None:
         row = 0
@@ -100,12 +110,15 @@ class Weights:
         """What turns a blank model into this one."""
         return self._change(_blank_books(), np.flatnonzero(self._cells()[:, 0]))
 
-    def take_change(self) -> Change:
-        """What has been learned since the last call of this or of `apply`."""
+    def change(self) -> Change:
+        """What has been learned here since the last `forget_changes`."""
         before = _blank_books() if self._published is None else self._published
-        places = np.flatnonzero(self._touched)
-        self._touched[places], self._published = 0, self.books.copy()
-        return self._change(before, places)
+        return self._change(before, np.flatnonzero(self._touched.view(np.bool_)))
+
+    def forget_changes(self) -> None:
+        if self._published is None:
+            self._published = np.empty_like(self.books)
+        self._published[:], self._touched[:] = self.books, 0
 
     def apply(self, change: Change) -> None:
         while len(self.table) < change.buckets * k.BUCKET:

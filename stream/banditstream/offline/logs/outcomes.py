@@ -14,7 +14,7 @@ from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
 from banditstream.features.encoders import stated_encoders
 from banditstream.files import plain_or_gzip
-from banditstream.formats.decisions import VERSION, Decision, is_summed, part_of_decision
+from banditstream.formats.decisions import VERSION, Decision, candidate_ids, is_summed, part_of_decision
 from banditstream.offline.logs.arm_history import ArmHistory
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.catalogue import Catalogue
@@ -81,7 +81,7 @@ class OutcomesLog(Log):
     def _parts(self, path: Path, lines: list[int], outcomes: list[Decision]) -> Iterator[Batch]:
         """In runs whose distinct pools fit in memory together."""
         times = times_ms([each.ts for each in outcomes], path, lines)
-        keys: list[Any] = [each.candidates or each.pool for each in outcomes]
+        keys: list[Any] = [candidate_ids(each.candidates) or each.pool for each in outcomes]
         if self._catalogue.arms and None in keys:
             for row, moment in enumerate(self._catalogue.moments(times).tolist()):
                 if keys[row] is None and times[row]:
@@ -208,7 +208,9 @@ class OutcomesLog(Log):
             for _, choices in json_lines(path, _Choice):
                 for choice in choices:
                     ours = choice.arms if choice.would_choose is None or choice.pool is None else ()
-                    seen[choice.pool].update(ours, choice.would_choose or (), choice.candidates or ())
+                    seen[choice.pool].update(
+                        ours, choice.would_choose or (), candidate_ids(choice.candidates)
+                    )
                     if not choice.candidates:
                         sizes[choice.pool] = choice.pool_size
         seen[None].update(self._catalogue.arms)

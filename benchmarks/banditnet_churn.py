@@ -1,8 +1,9 @@
 """What a trained policy earns as its arms are replaced, relative to random, on the simulated news site.
 
-python -m benchmarks.banditnet_churn
+python -m benchmarks.banditnet_churn [SEEDS]
 """
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -43,7 +44,7 @@ def repriced_log(seed: int, arms: int = 20, rows: int = 2000) -> BatchLog:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for seed in range(3):
+    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 1):
         world = World(Site(lifetime=LIFETIME), seed)
         feedback = read_feedback(random_log(world, np.arange(ROWS)))
         for name, each in (("arm features", feedback), ("none", replace(feedback, arm_features=None))):

@@ -26,7 +26,7 @@ class Served:
         self._totals = with_pool(self._totals, batch)
         contexts = np.ones((len(batch), 1)) if spec.policy in CONTEXT_FREE_POLICIES else batch.contexts
         chances, is_solved = Chances(*np.empty((2, len(batch)))), False
-        for rows in steps(batch, learnable, self._outcomes):
+        for rows in steps(batch, learnable, self._outcomes, spec.context_dim * spec.arm_dim):
             if not is_solved:
                 self._chooser.load(self._totals)
             requests = self._requests(batch, contexts, rows)

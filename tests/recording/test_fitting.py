@@ -1,6 +1,7 @@
 """`replay` with settings that do not describe the features."""
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 from structlog.testing import capture_logs
 
@@ -8,7 +9,10 @@ from banditstream.cli import main
 from tests.recording.folders import click, read, run, visit, write
 
 
-def test_a_nested_field_that_first_occurs_late_reaches_the_model(tmp_path, monkeypatch):
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_nested_field_that_first_occurs_late_reaches_the_model(tmp_path, monkeypatch, exact):
+    if exact:
+        monkeypatch.setenv("BANDITSTREAM_MODEL_RIDGE", "1")
     monkeypatch.setattr("banditstream.log_setup.configure", lambda level: None)
     monkeypatch.setattr("banditstream.recording.lines._BLOCK_BYTES", 4096)
     phones = np.random.default_rng(0).integers(2, size=600).astype(bool).tolist()
@@ -20,7 +24,7 @@ def test_a_nested_field_that_first_occurs_late_reaches_the_model(tmp_path, monke
         clicks=[click(n, 60 * n + 1, arm="ab"[phone]) for n, phone in enumerate(phones)],
     )
     result = CliRunner().invoke(main, ["replay", str(folder), "--out", str(tmp_path / "out")])
-    assert 'visitor.phone = "boolean"\n\n[features.arm]\nnew = "boolean"' in result.stderr
+    assert ('visitor.phone = "boolean"\n\n[features.arm]\nnew = "boolean"' in result.stderr) == exact
     assert np.mean([each["rewards"][0] for each in read(tmp_path / "out/outcomes.jsonl")[-200:]]) > 0.9
 
 

@@ -11,6 +11,7 @@ from banditstream.offline.estimators.targets import origin_of
 from banditstream.offline.evaluation import evaluate
 from banditstream.offline.logs import LogOptions, open_log
 from tests import needs
+from tests.recording.folders import click, visit, write
 
 pl = needs.module("polars", "offline")
 
@@ -64,3 +65,20 @@ def test_the_added_constant_does_not_make_it_another_log():
     bare = open_log(visits(50), options=LogOptions(add_constant=False))
     assert (bare.context_dim, open_log(visits(50)).context_dim) == (1, 2)
     assert origin_of(bare).log_digest == origin_of(open_log(visits(50))).log_digest
+
+
+def test_the_scores_that_a_worker_was_sent_come_back_from_its_outcomes(tmp_path, monkeypatch):
+    monkeypatch.setattr("banditstream.log_setup.configure", lambda level: None)
+    scores = np.random.default_rng(0).normal(size=(300, 2)).round(2).tolist()
+    offers = [
+        [{"id": arm, "features": {"score": x}} for arm, x in zip("ab", row, strict=True)] for row in scores
+    ]
+    impressions = [visit(n, 60 * n, context={}, candidates=each) for n, each in enumerate(offers)]
+    clicks = [click(n, 60 * n + 1, arm="ab"[b > a]) for n, (a, b) in enumerate(scores)]
+    folder = write(tmp_path / "recording", impressions=impressions, clicks=clicks)
+    assert CliRunner().invoke(main, ["replay", str(folder), "--out", str(tmp_path / "out")]).exit_code == 0
+    log = open_log(tmp_path / "out")
+    [batch] = log
+    read = batch.candidate_features[batch.entries()[1], log.candidate_names.index("score")]
+    assert np.corrcoef(read, np.ravel(scores))[0, 1] == pytest.approx(1)
+    assert evaluate(log, "random", ["dm"])[0].rows == 300

@@ -274,3 +274,48 @@ def test_rebuilding_pools_hashes_each_arm_once_however_often_the_pool_changes(tm
     write(tmp_path / "arms.jsonl", arms)
     _, batch = read(tmp_path, [outcome(0, pool=pool_number(sum(arm_term(str(n)) for n in range(300))))])
     assert (batch.pool_sizes.tolist(), len(hashed)) == ([300], 500)
+
+
+def scored(**scores):
+    return [
+        arm if score is None else {"id": arm, "features": {"score": score}} for arm, score in scores.items()
+    ]
+
+
+def offered(batch):
+    """For each row, its candidates' vectors by id."""
+    starts, places = batch.entries()
+    return [
+        {batch.arm_ids[batch.pools.arms[at]]: batch.candidate_features[at].tolist() for at in row}
+        for row in np.split(places, starts[1:-1])
+    ]
+
+
+def test_candidates_carry_the_features_that_they_had_for_each_request(tmp_path):
+    slate = outcome(arms=["b", "a"], propensities=[0.5, 0.5], rewards=[0, 1], candidates=scored(b=1, a=-1))
+    log, batch = read(
+        tmp_path, [outcome(candidates=["a"]), slate, outcome(candidates=scored(a=1, b=-1, c=None))]
+    )
+    assert (log.candidate_names, log.notes) == (["", "score", "score"], [])
+    low, high, unknown = [1, -1, 0], [1, 1, 0], [1, 0, 1]
+    assert offered(batch) == [
+        {"a": unknown},
+        *[{"a": low, "b": high}] * 2,
+        {"a": high, "b": low, "c": unknown},
+    ]
+    assert read(tmp_path, [outcome(candidates=["a", {"id": "b"}])])[1].candidate_features is None
+
+
+def test_candidates_go_through_a_stated_schema_that_names_what_it_drops(tmp_path):
+    stated = parse_settings({"features": {"candidate": {"score": {"type": "number", "missing": "center"}}}})
+    candidates = [{"id": "a", "features": {"score": 3, "stock": 1}}]
+    log, batch = read(tmp_path, [outcome(candidates=candidates)], settings=stated)
+    assert offered(batch) == [{"a": [1, 3]}] and "'stock'" in log.notes[0]
+    with pytest.raises(InputError, match=r"line 2: candidate 'b': features\.score is text"):
+        read(tmp_path, [outcome(), outcome(candidates=scored(a=1, b="high"))], settings=stated)
+
+
+@pytest.mark.parametrize("candidate", [{"features": {"score": 1}}, {"id": ["b"]}])
+def test_a_candidate_without_a_usable_id_is_refused(tmp_path, candidate):
+    with pytest.raises(InputError, match="line 2: a candidate has no id"):
+        read(tmp_path, [outcome(), outcome(candidates=["a", candidate])])

@@ -17,6 +17,7 @@ from banditstream.features.values import FieldPath
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.encoding import column_names, drop_notes, start_counting
 from banditstream.offline.logs.log import Log, LogOptions
+from banditstream.offline.logs.offers import with_offers
 
 _RUN = 2048  # events
 _COLUMNS, _HYBRID_COLUMNS = 256, 64  # of a proposed schema; the hybrid model pairs contexts' with arms'
@@ -136,7 +137,11 @@ class ActionsLog(Log):
                 vectors[list(map(self._number, changed))] = self._vectors(
                     list(changed), list(changed.values())
                 )
-            yield self._batch(path, kept, offers, vectors)
+            batch = self._batch(path, kept, offers, vectors)
+            if self._candidate_encoder:
+                described = [{arm: action.features for arm, action in each.items()} for each in offers]
+                batch = with_offers(batch, np.arange(len(batch)), described, self._candidate_encoder)
+            yield batch
 
     def _batch(
         self, path: Path, events: list[Event], offers: list[dict[str, Action]], vectors: Floats
@@ -145,14 +150,11 @@ class ActionsLog(Log):
         contexts, refused = self._encoder.encode([event.context for event in events])
         for row, cause in sorted(refused.items())[:1]:
             raise InputError(f"{path}, line {events[row].line}: {cause}")
-        keys: list[Any] = [
+        keys = [
             None if event.offers_all else frozenset(each) for event, each in zip(events, offers, strict=True)
         ]
-        if self._candidate_encoder:
-            keys = list(range(len(events)))
         places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
-        sets = (offers[key] if isinstance(key, int) else key for key in places)
-        pools = Pools.of([self._everyone if ids is None else self._members(ids) for ids in sets])
+        pools = Pools.of([self._everyone if key is None else self._members(key) for key in places])
         pool_of = np.array([places[key] for key in keys], np.int64)
         shown = [self._number(list(each)[event.shown]) for event, each in zip(events, offers, strict=True)]
         times = np.array([event.time_ms for event in events], np.int64)
@@ -171,22 +173,8 @@ class ActionsLog(Log):
             pools=pools,
             arm_ids=self._arm_ids[:],
             arm_features=vectors,
-            candidate_features=self._candidate_features(path, events, offers, pools),
             source=str(path),
         )
-
-    def _candidate_features(
-        self, path: Path, events: list[Event], offers: list[dict[str, Action]], pools: Pools
-    ) -> Floats | None:
-        if self._candidate_encoder is None:
-            return None
-        rows = np.repeat(np.arange(len(events)), pools.sizes()).tolist()
-        arms = [self._arm_ids[arm] for arm in pools.arms.tolist()]
-        values = [offers[row][arm].features for row, arm in zip(rows, arms, strict=True)]
-        vectors, refused = self._candidate_encoder.encode(values)
-        for at, cause in sorted(refused.items())[:1]:
-            raise InputError(f"{path}, line {events[rows[at]].line}: action {arms[at]!r}: {cause}")
-        return vectors
 
     def _vectors(self, arms: Sequence[str], features: list[dict[str, Any]]) -> Floats:
         encoder: Encoder | None = self._arm_encoder

@@ -34,12 +34,21 @@ def whole_lines(path: Path) -> Iterator[memoryview]:
             buffer[:kept] = buffer[end:size]
 
 
-def json_lines(path: Path, kind: type[Record]) -> Iterator[tuple[list[int], list[Record]]]:
-    """Runs of records with their line numbers. Blank lines are passed over."""
+def json_lines(
+    path: Path, kind: type[Record], having: bytes = b""
+) -> Iterator[tuple[list[int], list[Record]]]:
+    """Runs of records with their line numbers. Blank lines are passed over.
+
+    So are runs without the bytes `having`, at little cost.
+    """
     decode = msgspec.json.Decoder(kind, strict=False).decode
     first = 1
     for block in whole_lines(path):
-        lines = bytes(block).splitlines()
+        text = bytes(block)
+        if having not in text:
+            first += text.count(b"\n")
+            continue
+        lines = text.splitlines()
         numbers = [number for number, line in enumerate(lines, first) if line and not line.isspace()]
         records: list[Record] = []
         try:

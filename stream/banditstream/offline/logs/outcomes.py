@@ -12,19 +12,28 @@ import numpy as np
 
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
-from banditstream.features.encoders import stated_encoders
+from banditstream.features.encoders import Named, stated_encoders
+from banditstream.features.survey import Survey
 from banditstream.files import plain_or_gzip
 from banditstream.formats.decisions import VERSION, Decision, candidate_ids, is_summed, part_of_decision
 from banditstream.offline.logs.arm_history import ArmHistory
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.catalogue import Catalogue
-from banditstream.offline.logs.encoding import column_names, fitting_encoder
+from banditstream.offline.logs.encoding import (
+    Schema,
+    column_names,
+    drop_notes,
+    fitting_encoder,
+    start_counting,
+)
 from banditstream.offline.logs.files import json_lines
 from banditstream.offline.logs.log import CANDIDATES, Log, LogOptions, user_hashes
+from banditstream.offline.logs.offers import with_offers
 from banditstream.offline.logs.times import times_ms
 
 _PARTLY_KNOWN = "rows whose pool is only partly known (put arms.jsonl beside the outcomes)"
-_LEFT_OUT = {"overflow": "outcomes left out as the join had no room for them"}
+_CANDIDATE_COLUMNS = 64  # of a proposed schema
+_LEFT_OUT: dict[str | None, str] = {"overflow": "outcomes left out as the join had no room for them"}
 
 _CHOICE = ("arms", "candidates", "pool", "pool_size", "would_choose")
 _Choice = part_of_decision(*_CHOICE)
@@ -59,10 +68,30 @@ class OutcomesLog(Log):
         self._catalogue = Catalogue(history.changes, self.arm_dim)
         self._numbered(self._catalogue.arms)
 
+        stated = options.settings and options.settings.features.candidate
+        self.candidate_schema = None if stated else self._candidates_schema()
+        schema = stated or self.candidate_schema
+        self._candidate_encoder = None if schema is None else Named(schema, "candidate")
+        self.candidate_names = column_names(self._candidate_encoder)
+
+    def _candidates_schema(self) -> Schema | None:
+        """None if no candidate has features."""
+        survey, found = Survey(), False
+        for path in self.paths:
+            for _, choices in _records(path, _Choice, having=b'"features"'):
+                described = [(choice, offers) for choice in choices if (offers := _offers(choice))]
+                found |= bool(described)
+                values = (
+                    offers.get(str(arm)) for c, offers in described for arm in candidate_ids(c.candidates)
+                )
+                survey.add(value if isinstance(value, dict) else {} for value in values)
+        return survey.schema(_CANDIDATE_COLUMNS) if found else None
+
     def _batches(self) -> Iterator[Batch]:
         self._strangers = 0
+        start_counting(self._candidate_encoder)
         for path in self.paths:
-            for lines, outcomes in json_lines(path, _Outcome):
+            for lines, outcomes in _records(path, _Outcome):
                 for row in np.flatnonzero(np.array([each.v > VERSION for each in outcomes]))[:1]:
                     raise InputError(
                         f"{path}, line {lines[row]}: this outcome has format version {outcomes[row].v}, "
@@ -77,6 +106,7 @@ class OutcomesLog(Log):
                     )
                     lines, outcomes = list(compress(lines, kept)), list(compress(outcomes, kept))
                 yield from self._parts(path, lines, outcomes)
+        self._drops.update(drop_notes(self._candidate_encoder, self.candidate_schema is not None))
 
     def _parts(self, path: Path, lines: list[int], outcomes: list[Decision]) -> Iterator[Batch]:
         """In runs whose distinct pools fit in memory together."""
@@ -118,7 +148,7 @@ class OutcomesLog(Log):
             known, np.array([0 if each.candidates else each.pool_size or 0 for each in outcomes])[of]
         )
         self._oddities[_PARTLY_KNOWN] += int(np.count_nonzero(sizes > known))
-        return Batch(
+        batch = Batch(
             contexts=self._contexts(path, lines, outcomes)[of],
             arms=arms,
             rewards=np.array(list(chain.from_iterable(rewards)), np.float64),
@@ -136,6 +166,9 @@ class OutcomesLog(Log):
             arm_features=self._arm_features(int(times.min())),
             source=str(path),
         )
+        if self._candidate_encoder is None:
+            return batch
+        return with_offers(batch, of, list(map(_offers, outcomes)), self._candidate_encoder)
 
     def _numbered(self, ids: Sequence[int | str]) -> Ints:
         numbers = {arm: self._number(str(arm)) for arm in dict.fromkeys(ids)}
@@ -203,9 +236,9 @@ class OutcomesLog(Log):
     def _seen(self) -> tuple[dict[object, set[int | str]], dict[object, int | None]]:
         """From a pass of its own: the arms seen under each `pool` number, and the size that it states."""
         seen: dict[object, set[int | str]] = defaultdict(set)
-        sizes = {}
+        sizes: dict[object, int | None] = {}
         for path in self.paths:
-            for _, choices in json_lines(path, _Choice):
+            for _, choices in _records(path, _Choice):
                 for choice in choices:
                     ours = choice.arms if choice.would_choose is None or choice.pool is None else ()
                     seen[choice.pool].update(
@@ -215,6 +248,24 @@ class OutcomesLog(Log):
                         sizes[choice.pool] = choice.pool_size
         seen[None].update(self._catalogue.arms)
         return seen, sizes
+
+
+def _records(path: Path, kind: Any, having: bytes = b"") -> Iterator[tuple[list[int], list[Decision]]]:
+    for lines, records in json_lines(path, kind, having):
+        for line, record in zip(lines, records, strict=True):
+            if record.candidates and dict in map(type, record.candidates):
+                ids = candidate_ids(record.candidates)
+                if "" in ids or not set(map(type, ids)) <= {int, str}:
+                    raise InputError(
+                        f"{path}, line {line}: a candidate has no id that is text or a whole number"
+                    )
+        yield lines, records
+
+
+def _offers(decision: Decision) -> dict[str, Any]:
+    """The features of the candidates that have any, by id."""
+    objects = (each for each in decision.candidates or () if isinstance(each, dict))
+    return {str(each.get("id")): each["features"] for each in objects if each.get("features")}
 
 
 def _outcomes_file(path: Path) -> Path:

@@ -17,7 +17,7 @@ from banditstream.formats.records import STOCK_BYTES
 from banditstream.model import ModelSpec
 from banditstream.model.wide import kernels
 from banditstream.model.wide.spec import WideSpec
-from banditstream.operations.explain import explanation, wide_importance
+from banditstream.operations.explain import explanation, wide_report
 from banditstream.operations.live import describe
 from banditstream.settings import parse_settings
 from tests.engine.rig import T0, Rig, impression
@@ -181,9 +181,12 @@ def test_a_decision_is_explained_by_the_names_in_its_json():
     best = found["candidates"][0]["features"][0]
     assert best["name"] == "score" and best["effect"] == pytest.approx(1, abs=0.4)
     decisions = msgspec.convert(rig.out["decisions"], list[Decision])
-    names = [each["name"] for each in wide_importance(rig.alone.journal, decisions)]
+    report = wide_report(rig.alone.journal, decisions)
+    names = [each["name"] for each in report["features"]]
     assert names[0] == "score" and "page.kind" in names and "other" not in names
-    assert describe(rig.alone.journal)["open_windows"] == 0 and wide_importance(rig.alone.journal, []) == []
+    assert "move no estimate: 'other'." in report["unused"][0]
+    assert describe(rig.alone.journal)["open_windows"] == 0
+    assert wide_report(rig.alone.journal, [])["features"] == []
 
 
 def test_lessons_fit_in_records_however_large_the_events(monkeypatch):

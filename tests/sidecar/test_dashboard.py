@@ -88,7 +88,7 @@ class Shop:
 def test_from_worker_to_browser(page, deployment):
     deployment.configure(
         model={"context_dim": 2, "arm_dim": 0},
-        buckets={"holdout": 0.5},
+        buckets={"holdout": 0.3, "control": 0.3},
         join={"window_s": 1.0, "max_decision_delay_s": 600},
     )
     arms = [ARTICLE.format("the-vote"), ARTICLE.format("the-veto"), "Apple pie", "Café"]
@@ -101,6 +101,9 @@ def test_from_worker_to_browser(page, deployment):
     url = sidecar.wait_for("sidecar listening")["url"]
     page.open(f"{url}/#range=hour", width=320)
 
+    def impressions():
+        return [int(line.split()[0].replace(",", "")) for line in page.texts(".totals")]
+
     shown = lambda: {"candidates": arms, "shown": {"arms": [shop.any_arm()], "propensities": [0.25]}}  # noqa: E731
     shop.visits(2000, visit=shown)
     page.wait_for("#buckets", "2,000 impressions")
@@ -108,7 +111,10 @@ def test_from_worker_to_browser(page, deployment):
 
     shop.visits(2000, 0.4, lambda _: {"arm": shop.any_arm()}, lambda: {"candidates": arms, "slots": 4})
     shop.visits(700, 0, visit=lambda: {"candidates": [f"a{shop.rng.integers(700)}"]})
-    wait_until(lambda: page.text("#arms td:nth-child(2)").startswith("2,000\n" * 4), "the slates")
+    wait_until(lambda: sum(impressions()) == 4700, "the slates")
+    assert "the site's own ranking" in page.text("#verdict")
+    slates = [each["bucket"] for each in deployment.read("outcomes") if len(each["arms"]) == 4]
+    assert page.texts("#arms td:nth-child(2)")[:4] == [f"{2000 - slates.count('control'):,}"] * 4
     assert "CTR a slot" in page.text("#buckets") and "clicks a visit" in page.text("#buckets")
     assert set(page.texts("#arms td:first-child")[:4]) == set(arms)
     assert page.driver.execute_script("return document.documentElement.scrollWidth") == 320
@@ -144,9 +150,6 @@ def test_from_worker_to_browser(page, deployment):
     assert page.text("#status") == "Not counting"
     shop.visits(1000, 0, visit=lambda: {"ts": time.time_ns() // 1_000_000 - 3_600_000})
     page.wait_for("#alarms", "decided too late")
-
-    def impressions():
-        return [int(line.split()[0].replace(",", "")) for line in page.texts(".totals")]
 
     before = impressions()
     sidecar.kill()

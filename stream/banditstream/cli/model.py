@@ -53,7 +53,7 @@ def show(config: Path | None, as_json: bool) -> None:
         print_json(model)
         return
     if model["model"] == "wide":
-        for name in (name for name in model if name not in ("arms", "features", "unused")):
+        for name in (name for name in model if name not in ("arms", "features", "unit", "unused")):
             click.echo(f"{name.replace('_', ' '):26} {model[name]}")
     else:
         _show_arms(model)

@@ -20,6 +20,8 @@ from banditstream.model.wide.kernels import Work
 from banditstream.model.wide.weights import Weights
 from banditstream.operations.influence import OWN
 
+_USER, _PLACE = "the user", "its place in the list"
+IN_NO_FIELD = (_USER, _PLACE, OWN)
 _MOST_FIELDS = 100  # on each side, the commonest first
 _MOST_OFFERS = 100_000
 
@@ -61,9 +63,9 @@ class Ablation:
             yield self._effect(name, "context", contexts=without(self._contexts, fields))
         for name, fields in self._fields("arm"):
             yield self._effect(name, "arm", offers=offers._replace(features=without(offers.features, fields)))
-        yield self._effect("the user", "context", users=~self._users)
+        yield self._effect(_USER, "context", users=~self._users)
         yield self._effect(OWN, "arm", offers=offers._replace(arms=~offers.arms))
-        yield self._effect("its place in the list", "arm", offers=offers._replace(places=0 * offers.places))
+        yield self._effect(_PLACE, "arm", offers=offers._replace(places=0 * offers.places))
 
     def _effect(self, name: str, side: str, **changed: Any) -> Effect:
         given: dict[str, Any] = {"users": self._users, "contexts": self._contexts, "offers": self._offers}

@@ -24,7 +24,7 @@ from banditstream.kafka.waiting import Waiter
 from banditstream.model import LinUCB
 from banditstream.model.spec import LINEAR_POLICIES
 from banditstream.model.wide.chooser import exploration
-from banditstream.operations.ablation import Ablation
+from banditstream.operations.ablation import IN_NO_FIELD, Ablation
 from banditstream.operations.doctor import latest_records
 from banditstream.operations.influence import Influence
 from banditstream.operations.live import connected, describe, follow, patient
@@ -35,6 +35,7 @@ from banditstream.worker.agreement import find_layout
 _FROM_THE_POOL = 100  # candidates listed, besides those shown, when the impression named none
 _FEATURES = 5
 _SAMPLE = 2000
+_ROUNDING = 1e-12
 _DASHBOARD_BYTES = 40 << 20  # of statistics; a solve takes about ten times that
 _FIRST_STEP, _LONGEST_STEP = 10_000, 1_000_000
 _REASONS = {
@@ -145,14 +146,22 @@ def _ablation(journal: Journal, decisions: Sequence[Decision]) -> tuple[Ablation
     return Ablation(cells.weights, described, decisions), exploration(cells.spec, cells.weights)
 
 
-def wide_importance(journal: Journal, decisions: Sequence[Decision]) -> list[dict[str, Any]]:
+def wide_report(journal: Journal, decisions: Sequence[Decision]) -> dict[str, Any]:
     """How far each field typically moves an arm's log-odds against the others': the largest first."""
     ablation = _ablation(journal, decisions)[0]
     effects = ablation.effects() if ablation.ids else ()
     found = [(float(np.sqrt(np.mean(each.by_offer**2))), each.name, each.of) for each in effects]
-    return [
-        {"name": name, "of": side, "effect": size} for size, name, side in sorted(found, reverse=True) if size
+    features = [
+        {"name": name, "of": side, "effect": size}
+        for size, name, side in sorted(found, reverse=True)
+        if size > _ROUNDING
     ]
+    idle = [repr(name) for size, name, _ in found if size <= _ROUNDING and name not in IN_NO_FIELD]
+    note = (
+        f"These fields arrive but move no estimate: {some(idle)}. Their labels may never recur, they may "
+        "be alike for all candidates, or [features] may leave them out."
+    )
+    return {"features": features, "unit": "log-odds", "unused": [note] if idle and features else []}
 
 
 def _reason(decision: Decision, policy: str) -> str:
@@ -198,7 +207,7 @@ def feature_report(settings: Settings, link: Link, journal: Journal) -> dict[str
         return _decoded(latest_records(link, role, counts[role], _SAMPLE).values, kind)
 
     if isinstance(journal.knowledge.cells, WideCells):
-        return {"features": wide_importance(journal, list(latest("decisions", Decision))), "unused": []}
+        return wide_report(journal, list(latest("decisions", Decision)))
     spec, (context, arm) = model_spec(settings), _quiet_encoders(settings)
     if spec.policy in LINEAR_POLICIES:
         features = Influence(spec, journal.knowledge.totals(), context, arm).importance()
@@ -215,7 +224,7 @@ def feature_report(settings: Settings, link: Link, journal: Journal) -> dict[str
         names = sorted({repr(name) for each in described if isinstance(each, dict) for name in each})
         listed = f" ({some(names)})" if names else ""
         unused.append(f"Arms have features{listed}, but there is no [features.arm] or model.arm_dim.")
-    return {"features": features, "unused": unused}
+    return {"features": features, "unit": "reward", "unused": unused}
 
 
 def show(settings: Settings) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 // Which features the model uses, and which fields it does not.
 
-import { $, amount, element, fill, note } from "./text.js";
+import { $, element, fill, note } from "./text.js";
 
 const POLL_MS = 3000;
 const LISTED = 12;
@@ -8,14 +8,15 @@ const LISTED = 12;
 function featureRow({ name, of, effect }, largest) {
   const bar = element("i", "bar");
   bar.style.width = `${(100 * effect) / (largest || 1)}%`;
-  return element("div", "feature", element("span", "", name, " ", note(`of the ${of}`)), element("span", "", bar), note(`±${effect < 1e-6 ? 0 : amount(effect)}`));
+  return element("div", "feature", element("span", "", name, " ", note(of)), element("span", "", bar), note(`±${effect < 1e-6 ? 0 : effect.toLocaleString("en-US", { maximumSignificantDigits: 2 })}`));
 }
 
 export async function pollFeatures() {
   const found = document.hidden ? null : await fetch("features", { signal: AbortSignal.timeout(5000) }).then((response) => response.json()).catch(() => null);
   setTimeout(pollFeatures, POLL_MS);
   if (!found) return;
-  const { features, unused } = found;
+  const { features, unit, unused } = found;
+  fill("features-note", unit ? `How far each typically moves an arm’s estimated ${unit}, against the other arms’.` : "");
   $("features-card").hidden = !features.length && !unused.length;
   fill("features", ...features.slice(0, LISTED).map((each) => featureRow(each, features[0].effect)));
   const more = features.length > LISTED ? [`${features.length - LISTED} more matter less: banditstream model show lists them.`] : [];

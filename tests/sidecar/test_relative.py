@@ -58,6 +58,12 @@ def test_a_small_bucket_that_has_had_no_large_order_yet_is_no_lift():
     assert learn["low"] < 1 < 2 < learn["relative_ctr"]
 
 
+def test_a_small_bucket_that_a_crawler_fills_is_no_loss():
+    lift = counted(*visits())
+    lift.add([*range(5000, 5040), *["crawler"] * 5000], ["deploy"] * 5040, np.zeros(5040))
+    assert lift.report()["verdict"]["state"] == "lift"
+
+
 def test_a_control_that_starts_late_is_compared_with_its_own_time_only():
     users, buckets, rewards = visits(lift=1.0)
     lift = counted(users, buckets, rewards * 0.0, (0.2, 0.8, 0))

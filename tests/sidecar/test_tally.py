@@ -151,6 +151,7 @@ def test_clicks_that_never_start_raise_the_alarm():
         ({"control": 0.2, "learn": 0.2}, ("undecided", "learn", "control")),
         ({"control": 0.02, "learn": 0.05}, ("loss", "learn", "holdout")),
         ({"learn": 0.2, "deploy": 0.026}, ("loss", "deploy", "holdout")),
+        ({"learn": 0.2, "deploy": 0.0003}, ("loss", "deploy", "holdout")),
         ({"learn": 0.4, "deploy": 0.2}, ("lift", "deploy", "holdout")),
     ],
 )

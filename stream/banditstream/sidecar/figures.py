@@ -1,5 +1,6 @@
 """From sums to the `buckets` and the `verdict` of a report."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from banditstream.sidecar.interval import MIN_CLICKING_GROUPS, Ratio, counts, ra
 from banditstream.sidecar.visits import KNOWN, PAIRS, REWARD, REWARDED, SHOWINGS, SHOWN, WOULD_CHOOSE, Split
 
 _BASES = {"holdout": "random choice", "control": "the site's own ranking"}
+_CLEARLY_DUE = 100  # rewards, of which under a fifth came
 _UNKNOWN = dict.fromkeys(Ratio._fields)
 _Buckets = dict[str, dict[str, Any]]
 
@@ -39,7 +41,7 @@ def compare(totals: Floats, sums: Floats, split: Split | None, unit: str) -> dic
                 figures |= paired(sums, code, HOLDOUT, unit).fields()
             if code in (LEARN, DEPLOY):
                 figures["vs_control"] = paired(sums, code, CONTROL, unit).fields()
-    return {"buckets": buckets, "verdict": _verdict(buckets, split, unit)}
+    return {"buckets": buckets, "verdict": _starved(totals, sums, unit) or _verdict(buckets, split, unit)}
 
 
 def _estimated_gain(sums: Floats, unit: str) -> dict[str, Any] | None:
@@ -50,6 +52,26 @@ def _estimated_gain(sums: Floats, unit: str) -> dict[str, Any] | None:
     if not shown.any() or short.sum() > 0.02 * shown[:, SHOWN].sum() + 4 * short.std() * np.sqrt(len(short)):
         return None
     return ratio(model, shown, unit).fields()
+
+
+def _starved(totals: Floats, sums: Floats, unit: str) -> dict[str, Any] | None:
+    """The verdict on a bucket that has too few rewards for a ratio, although it should have had plenty."""
+    for bucket, base in product((LEARN, DEPLOY), (CONTROL, HOLDOUT)):
+        side = 2 * PAIRS.index((bucket, base))
+        ours, theirs, earned = sums[:, side], sums[:, side + 1], totals[base, REWARD]
+        rewarded = np.count_nonzero(ours[:, REWARD]), np.count_nonzero(theirs[:, REWARD])
+        if rewarded[0] < MIN_CLICKING_GROUPS <= rewarded[1] and ours.any() and earned > 0:
+            # By the median group, so that a few busy users who never click are owed nothing.
+            visits = totals[bucket, SHOWN] * np.median(ours[:, SHOWN]) / ours[:, SHOWN].mean()
+            due = visits * theirs[:, REWARD].sum() / theirs[:, SHOWN].sum()
+            usual = 1 if unit == "clicks" else earned / max(totals[base, REWARDED], rewarded[1])
+            if due >= max(_CLEARLY_DUE * usual, 5 * totals[bucket, REWARD]):
+                text = (
+                    f"The {BUCKETS[bucket]} bucket gets almost no {unit}: {totals[bucket, REWARD]:,.6g}, "
+                    f"where {_BASES[BUCKETS[base]]} would get about {due:,.0f}."
+                )
+                return {"state": "loss", "text": text, "bucket": BUCKETS[bucket], "against": BUCKETS[base]}
+    return None
 
 
 def _verdict(buckets: _Buckets, split: Split | None, unit: str) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 import re
 import time
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import generate_latest
@@ -124,6 +126,8 @@ def test_the_example_alert_rules_cover_every_alarm_and_use_real_metrics(state):
     rules = (root / "docker" / "alerts.yml").read_text()
     state.lag = 0
     assert set(re.findall(r"banditstream_sidecar_\w+", rules)) <= {name for name, *_ in samples(state)}
-    worker_metrics = Status(time.monotonic).routes()["/metrics"]().body.decode().split()
+    worker_metrics = (
+        Status(time.monotonic, SimpleNamespace(counts=Counter())).routes()["/metrics"]().body.decode().split()
+    )
     assert set(re.findall(r"banditstream_worker_\w+", rules)) <= set(worker_metrics)
     assert set(re.findall(r'name="(\w+)"', rules)) == set(ALARMS)

@@ -75,7 +75,7 @@ class Audit:
         self._settings, self._delayed, self._vector = settings, delayed, vector
         self._taught = []  # the outcomes that the wide model must have learned
         self._learned = defaultdict(list)  # (arm, slot) -> blocks of rows: time, reward, context
-        self._letters = {}
+        self._letters, self._outages = {}, []
         for *_, value in read("dead_letters"):
             letter = json.loads(value)
             place = letter["topic"], letter["partition"], letter["offset"]
@@ -90,7 +90,10 @@ class Audit:
                 self._features[str(arm["id"])] = np.array(arm["features"])
         self._clicks = defaultdict(list)  # across partitions, so that a misplaced click shows
         for click in self._usable("clicks", read("clicks")):
-            self._clicks[str(click["id"])].append(click)
+            if "outage" in click:
+                self._outages.append(click["outage"])
+            else:
+                self._clicks[str(click["id"])].append(click)
         # An id's records may stand in any partitions. Sorting them into heaps first keeps the memory down.
         heaps = defaultdict(lambda: ([], [], []))
         for column, role in enumerate(("impressions", "decisions", "outcomes")):
@@ -137,6 +140,7 @@ class Audit:
                 each
                 for each in events
                 if (each["ts"], each["context"]) == (decision["ts"], decision["context"])
+                and each.get("chosen", decision)["arms"] == decision["arms"]
             ]
             last = latest.get(name)
             early = last and decision["decided"] < last["ts"] + 1000 * join.window_s
@@ -147,7 +151,10 @@ class Audit:
             if alike:
                 events.remove(alike[0])
                 late_s = (decision["decided"] - decision["ts"]) / 1000 - join.max_decision_delay_s
-                if decision.get("stale"):
+                if chosen := alike[0].get("chosen"):
+                    taken = chosen.items() <= decision.items() and decision.get("logged")
+                    self._expect(taken and "stale" not in decision, "altered choice", (decision, chosen))
+                elif decision.get("stale"):
                     self._expect(
                         late_s > -self._ahead_s and "shown" not in alike[0], "wrong staleness", decision
                     )
@@ -162,14 +169,18 @@ class Audit:
 
         awaited = {(decision["id"], decision["seq"]): decision for decision in decisions}
         closed, learned = set(), defaultdict(list)
+        times_decided = Counter(decision["id"] for decision in decisions)
         for outcome in outcomes:
             rewards, excluded = outcome.pop("rewards"), outcome.pop("excluded", None)
+            hidden, repeats = outcome.pop("not_shown", []), undecided[outcome["id"]]
             decision = awaited.pop((outcome["id"], outcome["seq"]), None)
             self._expect(decision == outcome, "altered outcome" if decision else "doubled outcome", outcome)
-            self._check_rewards(outcome, rewards, excluded, outcome["id"] in closed)
+            self._check_rewards(outcome, rewards, hidden, excluded, outcome["id"] in closed)
+            if "logged" in outcome:
+                self._check_logged(outcome, excluded, repeats, times_decided[outcome["id"]] > 1)
             closed.add(outcome["id"])
             self.counts[excluded or "counted"] += 1
-            self.counts["rewarded"] += any(rewards)
+            self.counts.update(rewarded=any(rewards), slots_hidden=len(hidden), logged="logged" in outcome)
             self.counts[outcome["bucket"]] += 1
             if not excluded and outcome["bucket"] != "deploy" and not self._forgotten(outcome):
                 self.counts["learned"] += 1
@@ -177,13 +188,25 @@ class Audit:
                     self._taught.append((outcome, rewards))
                 time, context = min(outcome["ts"], outcome["decided"]), self._vector(outcome["context"])
                 for slot, arm in enumerate(outcome["arms"]):
-                    learned[arm, slot].append([time, rewards[slot], *context])
+                    if slot not in hidden:
+                        learned[arm, slot].append([time, rewards[slot], *context])
         for decision in awaited.values():
             self._expect(False, "lost outcome", decision)
         for cell, rows in learned.items():
             self._learned[cell].append(np.array(rows))
 
-    def _check_rewards(self, outcome, rewards, excluded, reused):
+    def _check_logged(self, outcome, excluded, repeats, reused):
+        """Nothing is learned from a window in which rewards were lost, or a retry showed other arms."""
+        end = outcome["ts"] + 1000 * self._settings.join.window_s
+        if any(since <= end and outcome["ts"] <= until for since, until in self._outages):
+            self._expect(excluded or self._forgotten(outcome), "outage learned", outcome)
+        differs = any(
+            each["ts"] <= end and each.get("chosen", outcome)["arms"] != outcome["arms"] for each in repeats
+        )
+        right = excluded if differs else excluded != "conflict"
+        self._expect(right or reused, "wrong conflict", (outcome, excluded, repeats))
+
+    def _check_rewards(self, outcome, rewards, hidden, excluded, reused):
         """A click belongs to its id's first decision in whose window it falls, if that is not cut short."""
         if excluded in ("lost", "overflow"):
             return
@@ -191,18 +214,29 @@ class Audit:
         clicks = self._clicks.pop(outcome["id"], [])
         if later := [click for click in clicks if click["ts"] > end]:
             self._clicks[outcome["id"]] = later
-        earned, hidden = [[0.0] for _ in arms], False
-        for click in clicks:
+        earned, unseen, unshown, waiting = [[0.0] for _ in arms], set(), False, "deferred" in outcome
+        for click in (click for click in clicks if click["ts"] <= end):
             arm = click.get("arm", arms[0] if len(arms) == 1 else None)
-            if click["ts"] <= end and click.get("shown") is False:
-                hidden = True
-            elif click["ts"] <= end and arm in arms:
+            if "slot" in click and "arm" not in click and "slot_ids" in outcome:
+                arm = dict(zip(outcome["slot_ids"], arms, strict=False)).get(click["slot"])
+            if click.get("activate"):
+                waiting = False
+            elif click.get("shown") is False and arm in arms and len(arms) > 1:
+                unseen.add(arms.index(arm))
+            elif click.get("shown") is False:
+                unshown = True
+            elif arm in arms:
                 earned[arms.index(arm)].append(click.get("reward", 1.0))
-        reason = "stale" if outcome.get("stale") else "not_shown" if hidden else None
+        unshown = unshown or waiting or len(unseen) == len(arms)
+        reason = "stale" if outcome.get("stale") else "not_shown" if unshown else None
+        if "logged" in outcome and excluded in ("outage", "conflict"):
+            reason = excluded
         if reused or outcome["id"] in self._delayed:
-            right = all(map(list.__contains__, earned, rewards)) and (excluded == reason or not excluded)
+            possible = excluded in (reason, None) or "deferred" in outcome
+            right = all(map(list.__contains__, earned, rewards)) and possible and unseen >= set(hidden)
         else:
-            right = rewards == list(map(max, earned)) and excluded == reason
+            largest = [0.0 if slot in unseen else max(each) for slot, each in enumerate(earned)]
+            right = (rewards, hidden, excluded) == (largest, sorted(unseen), reason)
         self._expect(right, "wrong reward", (outcome, rewards, excluded, clicks))
 
     def check(self):
@@ -220,7 +254,9 @@ class Audit:
         single = all(slot == 0 for _, slot in sums)
         error = self._statistics_error(spec, totals, sums, single)
         # A fold fixes an arm's terms at the slot effects, fading and features known at that moment.
-        foldable = single and spec.half_life_s is None and not self.counts["shadow"]
+        foldable = (
+            single and spec.half_life_s is None and not (self.counts["shadow"] or self.counts["logged"])
+        )
         self.solved = bool(spec.ridge and (foldable or not totals.archive.size))
         if self.solved:
             error = max(error, self._solve_error(spec, journal.model(), _in_first_slot(sums)))

@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from banditstream.client import Client
     from banditstream.inference import load_policy
     from banditstream.inference.wide_bandit import Visit, WideBandit
     from banditstream.model import LinUCB
     from banditstream.sidecar import RelativeCtr
 
-__all__ = ["LinUCB", "RelativeCtr", "Visit", "WideBandit", "load_policy"]
+__all__ = ["Client", "LinUCB", "RelativeCtr", "Visit", "WideBandit", "load_policy"]
 
 # Importing numba takes longer than `banditstream --help` may, so each name loads on first use.
 _HOMES = {
+    "Client": "client",
     "LinUCB": "model",
     "RelativeCtr": "sidecar",
     "load_policy": "inference",

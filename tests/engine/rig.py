@@ -42,7 +42,8 @@ class Rig:
         """The new decisions. With `fresh`, the impressions are known to have come just now."""
         before = len(self.out["decisions"])
         records = self._records("impressions", events)._replace(timestamp=lambda _: timestamp)
-        self._collect(self.engine.decide(self.alone.visits(records, self.now, fresh * self.now), self.now))
+        decided = self.engine.decide(self.alone.visits(records, self.now, fresh * self.now), self.now)
+        self._collect(self.alone.relaying(decided, self.now))
         return self.out["decisions"][before:]
 
     def tick(self, *clicks, after_s=0, caught_up=("impressions", "clicks"), event_ms=0):

@@ -85,6 +85,13 @@ def test_excluded_outcomes_are_reported_and_not_counted():
     assert totals(report) == {"learn": (1, 0)}
 
 
+def test_a_slot_that_was_not_shown_is_in_no_figure_and_moves_no_other():
+    report = tallied([outcome(arms=["a", "b", "c"], rewards=[0.0, 0.0, 1.0], not_shown=[1])]).report()
+    slots = report["buckets"]["learn"]["slots"]
+    assert [(slot["impressions"], slot["ctr"]) for slot in slots] == [(1, 0), (0, None), (1, 1)]
+    assert totals(report) == {"learn": (1, 1)}
+
+
 def test_ctr_is_given_by_slot_and_by_arm():
     records = [
         outcome(arms=["a", "b"], rewards=[0.0, 1.0]),

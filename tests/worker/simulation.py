@@ -7,7 +7,7 @@ import orjson
 
 from banditstream.following.replica import Replica
 from banditstream.formats import lessons
-from banditstream.formats.records import STOCK_BYTES
+from banditstream.formats.records import STOCK_BYTES, unkeyed
 from banditstream.formats.relay import Bookmark, read_mark
 from banditstream.formats.text import json_column
 from banditstream.kafka.waiting import Waiter
@@ -124,9 +124,17 @@ class Simulation:
         vector = (lambda c: [1, c["age"], 1 if c["new"] else -1]) if named else list
         vector = (lambda _: []) if "wide" in self.options else vector
 
+        taught = lessons.decode(unkeyed("lessons", [value for *_, value in self.cluster.read("lessons")]))
+        rules = [
+            (each.since_ms, each.until_ms, None)
+            for each in taught
+            if type(each) is lessons.Forget and not each.user
+        ]
+
         def forgotten(outcome):
             return any(
-                a <= outcome["ts"] < b and user in (None, outcome["user"]) for a, b, user in self.forgotten
+                a <= outcome["ts"] < b and user in (None, outcome["user"])
+                for a, b, user in self.forgotten + rules
             )
 
         # An impression is up to 1 s on its way, and one that is 2 s old may still count as fresh.
@@ -205,15 +213,43 @@ class Simulation:
             event["slots"] = 2
         elif "shadow" in self.options and draw() < 0.3:
             event["shown"] = {"arms": [self.random.choice(self.pool)]}
+        extras = []
+        if "logged" in self.options and "shown" not in event and draw() < 0.7:
+            extras = self._log(event, lead_s)
         cluster.later(lead_s, partial(self.send, "impressions", event))
         cluster.later(lead_s, partial(self._sent.append, event))
         while draw() < 0.4:
             delay_s = self.random.choice([0, draw() * WINDOW_S, WINDOW_S - 0.01, WINDOW_S + 0.01 + draw()])
             extra = self.random.choice(
-                [{}, {}, {"reward": draw()}, {"arm": self.random.choice(self.pool)}, {"shown": False}]
+                [
+                    {},
+                    {},
+                    {"reward": draw()},
+                    {"arm": self.random.choice(self.pool)},
+                    {"shown": False},
+                    *extras,
+                ]
             )
             click = {"id": event["id"], "ts": event["ts"] + int(1000 * delay_s), **extra}
             cluster.later(delay_s + draw() * GRACE_S * 0.9, partial(self.send, "clicks", click))
+
+    def _log(self, event, lead_s):
+        """Decide as a client would, and now and then as a second one too. Returns what a click may say."""
+
+        def chosen():
+            arms = self.random.sample(self.pool, event.get("slots", 1))
+            fields = {"arms": arms, "propensities": [0.5] * len(arms), "bucket": "learn"}
+            fields |= {"split": [0.2, 0.7, 0.1, 0.0], "pool": 1, "pool_size": 4, "model": 0}
+            return fields | ({"arm_features": dict.fromkeys(arms)} if "wide" in self.options else {})
+
+        event |= {"chosen": chosen(), "slot_ids": ["top", "side"]}
+        if self.random.random() < 0.2:
+            event["deferred"] = True
+        if self.random.random() < 0.15:
+            retry = event | {"chosen": chosen()}
+            self.cluster.later(lead_s + self.random.random(), partial(self.send, "impressions", retry))
+        unseen = [] if "wide" in self.options else [{"slot": "side", "shown": False}]
+        return [{"activate": True}, {"slot": "top"}, {"arm": event["chosen"]["arms"][-1]}, *unseen]
 
     # Faults that come from outside a worker
 
@@ -231,6 +267,10 @@ class Simulation:
             log.lags_until = cluster.now + self.random.uniform(0, 3 * WINDOW_S)
         elif kind == "outage":
             log.down_until = cluster.now + self.random.uniform(0, 3 * WINDOW_S)
+            if "logged" in self.options and "wide" not in self.options:  # reported early or late
+                span = [int(1000 * cluster.now), int(1000 * cluster.now) + 100]
+                report = {"id": f"outage-{span[0]}", "ts": span[1], "outage": span}
+                cluster.later(self.random.uniform(0.1, WINDOW_S), partial(self.send, "clicks", report))
         elif kind == "compaction":
             cluster.logs["model"][0].compact()
         elif kind == "growth" and "any key" in self.options:
@@ -253,7 +293,17 @@ _TROUBLES = (
     "forgetting",
     "forgetting",
 )
-OPTIONS = ("slates", "shadow", "named", "half-life", "little memory", "no staleness", "any key", "forgetting")
+OPTIONS = (
+    "slates",
+    "shadow",
+    "named",
+    "half-life",
+    "little memory",
+    "no staleness",
+    "any key",
+    "forgetting",
+    "logged",
+)
 
 
 def run_schedule(seed, seconds=12, wide=False):

@@ -60,7 +60,7 @@ def test_random_schedules_lose_and_double_nothing(monkeypatch):
             "fold",
             "stale",
         ]
-        wanted += ["rewarded", "relayed", "forgot"]
+        wanted += ["rewarded", "relayed", "forgot", "logged", "conflict", "slots_hidden"]
         assert [name for name in wanted if seen[name] < 10] == []
 
 

@@ -1,7 +1,9 @@
 """Writes tables of decisions as the JSON of `formats.decisions`, and reads such records back."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -11,8 +13,12 @@ from banditstream.engine.decisions import (
     BUCKET,
     COLUMNS,
     DECIDED,
+    DEFERRED,
+    EXCLUDING,
     EXCLUSIONS,
     FLAGS,
+    HIDDEN,
+    LOGGED,
     MODEL,
     POOL,
     POOL_SIZE,
@@ -45,7 +51,7 @@ class Codec:
         self._encoder = encoder
         self._buckets = text.json_column(BUCKETS)
         self._stale = text.from_rows([b"", b',"stale":true'])
-        self._excluded = text.from_rows([_exclusion(flags) for flags in range(2 * max(EXCLUSIONS))])
+        self._excluded = text.from_rows([_exclusion(flags) for flags in range(EXCLUDING + 1)])
         self._splits: dict[Sequence[float] | None, int] = {None: 0}
         self._split_fields = [b""]
 
@@ -60,11 +66,9 @@ class Codec:
         return weave([*self._pieces(table), b"}"])
 
     def outcomes(self, table: Decisions) -> list[bytes]:
-        rewards = text.number_column(np.where(np.isnan(table.rewards), 0.0, table.rewards))
-        excluded = _choose(self._excluded, table.numbers[:, FLAGS].copy())
-        return weave(
-            [*self._pieces(table), b',"rewards":[', rewards.grouped(table.starts), b"]", excluded, b"}"]
-        )
+        rewards = text.number_column(np.where(np.isfinite(table.rewards), table.rewards, 0.0))
+        ending = _hidden_slots(table), _choose(self._excluded, table.numbers[:, FLAGS] & EXCLUDING), b"}"
+        return weave([*self._pieces(table), b',"rewards":[', rewards.grouped(table.starts), b"]", *ending])
 
     def _pieces(self, table: Decisions) -> Iterator[bytes | Text]:
         numbers = table.numbers.T.copy()
@@ -117,13 +121,13 @@ class Codec:
                 r.pool,
                 r.pool_size,
                 _BUCKET_NUMBERS[r.bucket],
-                r.stale,
+                STALE * r.stale | LOGGED * r.logged | DEFERRED * r.deferred,
                 split(r.split),
             )
             for r in records
         )
-        noted = ("candidates", "arm_features", "would_choose", "policy")
-        if self._encoder.plain and not any(r.candidates or r.would_choose or r.policy for r in records):
+        noted = ("candidates", "arm_features", "would_choose", "policy", "logged", "deferred", "slot_ids")
+        if self._encoder.plain and not any(map(any, map(attrgetter(*noted), records))):
             notes = text.blank(len(records))
         else:
             notes = notes_column(
@@ -149,6 +153,15 @@ class Codec:
 
 def _exclusion(flags: int) -> bytes:
     return next((b',"excluded":"%s"' % name.encode() for bit, name in EXCLUSIONS.items() if flags & bit), b"")
+
+
+def _hidden_slots(table: Decisions) -> bytes | Text:
+    if not len(slots := np.flatnonzero(table.rewards == HIDDEN)):
+        return b""
+    rows, hidden = table.slot_rows[slots], defaultdict(list)
+    for row, slot in zip(rows.tolist(), (slots - table.starts[rows]).tolist(), strict=True):
+        hidden[row].append(slot)
+    return notes_column([{"not_shown": hidden[row]} if row in hidden else {} for row in range(table.size)])
 
 
 def _choose(options: Text, which: Ints) -> bytes | Text:

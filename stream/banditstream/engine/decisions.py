@@ -12,15 +12,19 @@ from banditstream.formats.text import Text
 
 COLUMNS = 9
 TS, DECIDED, SEQ, MODEL, POOL, POOL_SIZE, BUCKET, FLAGS, SPLIT = range(COLUMNS)
-# The bits of FLAGS, each a reason to exclude an outcome. Of several, the first in `EXCLUSIONS` is given.
-STALE, NOT_SHOWN, LOST, UNRECORDED, OVERFLOW = (1 << bit for bit in range(5))
+# The bits of FLAGS, all but LOGGED a reason to exclude an outcome. Of several, the first listed is given.
+STALE, NOT_SHOWN, LOST, UNRECORDED, OVERFLOW, DEFERRED, CONFLICT, OUTAGE, LOGGED = (1 << n for n in range(9))
 EXCLUSIONS = {
     UNRECORDED: "unrecorded",
     LOST: "lost",
     OVERFLOW: "overflow",
     STALE: "stale",
-    NOT_SHOWN: "not_shown",
+    OUTAGE: "outage",
+    CONFLICT: "conflict",
+    NOT_SHOWN | DEFERRED: "not_shown",
 }
+EXCLUDING = LOGGED - 1
+HIDDEN = np.inf  # in place of the reward of a slot that was not shown, so that no click replaces it
 
 
 class Decisions(NamedTuple):

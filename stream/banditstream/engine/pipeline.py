@@ -8,26 +8,28 @@ A driver takes each batch through these calls, and a few times a second calls `t
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 
-from banditstream.arrays import Ints
+from banditstream.arrays import Ints, Mask
 from banditstream.engine.deciding.decider import Decider
+from banditstream.engine.deciding.logged import as_chosen, marked
 from banditstream.engine.deciding.visits import Visits
 from banditstream.engine.decisions import DECIDED, FLAGS, SEQ, STALE, Decisions, concat
 from banditstream.engine.joining import teaching
 from banditstream.engine.joining.examples import Examiner
 from banditstream.engine.joining.join import Waiting
 from banditstream.engine.joining.joiner import Closed, Joiner
+from banditstream.engine.joining.outages import Span
 from banditstream.engine.routing.arrivals import Arrivals
 from banditstream.engine.routing.clocks import Horizon, Recent, Skew
 from banditstream.engine.routing.layout import Layout
 from banditstream.features.choice import Fields
 from banditstream.formats import lessons, text
 from banditstream.formats.events import Click, Impression
-from banditstream.formats.lessons import Lesson, Progress, Recount
+from banditstream.formats.lessons import Forget, Lesson, Progress, Recount
 from banditstream.formats.records import LARGE_BYTES, Outgoing, Records, Rejected, dead_letters
 from banditstream.formats.relay import ClickParcel, ImpressionParcel, Parcel
 from banditstream.settings import Settings
@@ -47,6 +49,7 @@ class Engine:
         self.counts: Counter[str] = Counter()
         self.recent = {"impressions": Recent(), "clicks": Recent()}
         self.skew = Skew()
+        self.afresh = False  # whether to choose again for the decisions that a `Client` has logged
         self._record_bytes = record_bytes
         described = decider.pool.descriptions
         self._examiner = Examiner(Fields(settings), described) if described else None
@@ -56,6 +59,9 @@ class Engine:
         self._rejected: list[Rejected] = []
         self._abandoned: dict[int, int] = {}
         self._recount = False
+        self._repeats: list[Outgoing] = []
+        self._anticipated: list[tuple[int, Click, int]] = []  # the same, with their shards and times
+        self._mistaught: set[Span] = set()
         self._reported: Progress | None = None
 
     # Ownership
@@ -74,6 +80,10 @@ class Engine:
         """At the next tick, close as lost the windows decided before then. If `incomplete`, some are gone."""
         self._abandoned[shard] = before_ms
         self._recount |= incomplete
+
+    def note_outage(self, shards: Iterable[int], span: Span) -> None:
+        """Rewards could not be stored then. What the windows of that time have taught is taken back."""
+        self._mistaught.update(filter(None, (self.joiner.note_outage(shard, span) for shard in shards)))
 
     def release(self, shard: int) -> None:
         """Call it only after a commit, when all that is left of the shard here can be read again."""
@@ -109,7 +119,13 @@ class Engine:
         """Every click goes through the relay, where a restore finds it. The layout must be settled."""
         clicks.homes[clicks.rows] = self.layout.homes(clicks.id_column)
         self._rejected += clicks.rejected
-        return [clicks.pass_on(ClickParcel, np.ones(len(clicks.events), np.bool_))] if clicks.events else []
+        copies = [  # an outage concerns every shard
+            clicks.notices([at] * self.layout.shards, range(self.layout.shards), [click] * self.layout.shards)
+            for at, click in enumerate(clicks.events)
+            if click.outage
+        ]
+        plain = np.array([not click.outage for click in clicks.events], np.bool_)
+        return [clicks.pass_on(ClickParcel, plain), *copies] if plain.any() else copies
 
     def route_impressions(self, impressions: Arrivals[Impression]) -> list[Outgoing]:
         """Takes out those of other workers' shards. The layout must be settled."""
@@ -128,8 +144,12 @@ class Engine:
             clicks, homes = self._waiting(
                 [parcels[row] for row in rows.tolist()], shards[rows], offsets[rows], now_ms
             )
-            self._clicks += clicks
-            self._click_shards += homes
+            for each, home in zip(clicks, homes, strict=True):
+                if outage := each.click.outage:
+                    self.note_outage([home], (min(*outage, each.ts), min(max(outage), each.ts)))
+                else:
+                    self._clicks.append(each)
+                    self._click_shards.append(home)
         rows, topic = np.flatnonzero(~clicked), self.settings.kafka.topic("impressions")
         return Arrivals.unpacked(
             self.decider.scorer.kind, topic, [parcels[row] for row in rows.tolist()], shards[rows], now_ms
@@ -139,13 +159,14 @@ class Engine:
         """If any are `stranded`, the driver should read the arms topic to its end before it decides them."""
         self.decider.advance(min(int(impressions.ts.max(initial=0)), now_ms))
         visits = self.decider.scorer.visits(impressions)
+        visits.afresh = self.afresh
         visits.find_candidates(self.decider.pool)
         return visits
 
     def decide(self, visits: Visits, now_ms: int) -> list[Outgoing]:
         """Decide the visits that are not repeats, and open their windows."""
         table = self.choose(visits, now_ms)
-        return [*([] if table is None else [self.open(visits, table)]), *self.dead_letters()]
+        return [*([] if table is None else [self.open(visits, table)]), *self.repeats(), *self.dead_letters()]
 
     def choose(self, visits: Visits, now_ms: int) -> Decisions | None:
         """The first half of `decide`, for a driver that knows what was really shown. It must then `open`."""
@@ -155,14 +176,41 @@ class Engine:
         self._rejected += batch.rejected
         seqs = self.joiner.claim(batch.id_column, batch.homes[batch.rows])
         if repeats := int(np.count_nonzero(seqs < 0)):
+            self._compare_repeats(batch, seqs < 0)
             visits.keep(np.flatnonzero(seqs >= 0))
         self.counts.update(unknown_candidates=visits.unknown, impressions_repeated=repeats)
         if not batch.events:
             return None
         stale = now_ms - batch.arrived_ms[batch.rows] > 1000 * self.settings.join.max_decision_delay_s
-        table = self.decider.decide(visits, batch.id_column, stale)
+        table = marked(self._table(visits, stale), batch.events)
         table.numbers[:, DECIDED], table.numbers[:, SEQ] = now_ms, seqs[seqs >= 0]
         return table
+
+    def _table(self, visits: Visits, stale: Mask) -> Decisions:
+        """A logged decision is taken as it is. It was shown, so it is never stale."""
+        batch = visits.batch
+        if not (logged := visits.logged):
+            return self.decider.decide(visits, batch.id_column, stale)
+        table = as_chosen(self.decider.codec, [batch.events[at] for at in logged], batch.ts[logged].tolist())
+        if len(others := np.delete(np.arange(len(stale)), logged)):
+            rest = visits.only(others)
+            decided = self.decider.decide(rest, rest.batch.id_column, stale[others])
+            table = concat([table, decided]).take(np.argsort(np.r_[logged, others]))
+        return table
+
+    def _compare_repeats(self, batch: Arrivals[Impression], repeated: Mask) -> None:
+        """A logged repeat was shown too. Its arms go to its window as a click, which a restore finds."""
+        again = {at: each for at in np.flatnonzero(repeated).tolist() if (each := batch.events[at].chosen)}
+        if again:
+            clicks = [Click(batch.names[at], chosen_again=each.arms) for at, each in again.items()]
+            homes = batch.homes[batch.rows[[*again]]].tolist()
+            self._repeats.append(batch.notices([*again], homes, clicks))
+            self._anticipated += zip(homes, clicks, batch.ts[[*again]].tolist(), strict=True)
+
+    def repeats(self) -> list[Outgoing]:
+        """What `choose` has left for the relay."""
+        repeats, self._repeats = self._repeats, []
+        return repeats
 
     def open(self, visits: Visits, table: Decisions) -> Outgoing:
         shards = visits.batch.homes[visits.batch.rows]
@@ -179,6 +227,7 @@ class Engine:
         # 1. Tell the learner of new windows, and that there will be no more with the arms that have left.
         taught: list[Lesson] = [Recount()] if self._recount else []
         taught += [lesson for table in joiner.unreported() for lesson in teaching.opened(table, names)]
+        taught += [Forget(*span) for span in sorted(self._mistaught)]
         self.decider.advance(0)
         progress = Progress(
             list(joiner.joins), self.layout.shards, self.decider.pool.passed, self.decider.clock_ms
@@ -188,7 +237,10 @@ class Engine:
         joiner.forget_unused_names()
         # 2. Credit clicks.
         self._refuse(joiner.match(self._clicks, np.array(self._click_shards, np.int64), self.counts))
-        self._clicks, self._click_shards = [], []
+        for shard, click, ts in self._anticipated:  # their windows may close before the relay brings them
+            if shard in joiner.joins:
+                joiner.joins[shard].anticipate(click, ts)
+        self._clicks, self._click_shards, self._anticipated = [], [], []
         joiner.drop_orphans(impressions, self.counts)
         # 3. Close the windows that are lost, those that are complete, and those that still do not fit.
         closed = [
@@ -197,7 +249,7 @@ class Engine:
             *(shed := joiner.shed()),
         ]
         self.counts["outcomes_overflow"] += sum(table.size for _, table in shed)
-        self._abandoned, self._recount, self._reported = {}, False, progress
+        self._abandoned, self._mistaught, self._recount, self._reported = {}, set(), False, progress
         outcomes = self._outcomes(closed, taught) if closed else iter(())
         return chain(outcomes, [lessons.outgoing(taught)] if taught else [], self.dead_letters())
 

@@ -81,6 +81,10 @@ class Pool:
     def expiry_ms(self, arm: str) -> int | None:
         return self._expiries.get(arm)
 
+    def renew_lock(self) -> None:
+        """In the child of a fork, where a thread that was taking a `lineup` no longer exists."""
+        self._lock = threading.Lock()
+
     def lineup(self) -> Lineup:
         with self._lock:
             return Lineup(self.ids[:], self.features.copy(), self.stamps.copy())

@@ -49,7 +49,14 @@ class Standalone:
         clicks = self.engine.read_clicks(records, now_ms)
         if timely:
             clicks.arrived_ms[clicks.rows] = clicks.ts
-        for each in self.engine.route_clicks(clicks):
+        list(self.relaying(self.engine.route_clicks(clicks), now_ms))
+
+    def relaying(self, outgoing: Iterable[Outgoing], now_ms: int) -> Iterator[Outgoing]:
+        """Hands the relay's records back to the engine, and gives the others."""
+        for each in outgoing:
+            if each.role != "relay":
+                yield each
+                continue
             relayed = unkeyed("relay", each.values, self._relayed)
             self._relayed += len(each.values)
             parcels = [parcel for parcel in relay.decode(relayed) if isinstance(parcel, relay.Parcel)]

@@ -25,6 +25,7 @@ _HASH, _START, _COUNT = range(3)  # the columns of the index
 _RETIRED = -1  # in place of a count
 _OBJECT, _NULL = b"{n"
 _U = np.uint64
+_LISTED = np.zeros(1, np.bool_)
 
 
 class Joined(NamedTuple):
@@ -37,11 +38,8 @@ class Joined(NamedTuple):
     unknown: int  # ids with no record and no features of their own, and retired arms
 
     def ids(self, offers: Ints) -> list[str]:
-        text, found, names = self.listed.source.text, self.listed.found, []
-        for line in self.lines[offers].tolist():
-            name = self.pool[-1 - line] if line < 0 else text[found[line, ID] : found[line, ID_END]].decode()
-            names.append(msgspec.json.decode(f'"{name}"') if line >= 0 and "\\" in name else name)
-        return names
+        text, found, lines = self.listed.source.text, self.listed.found, self.lines[offers].tolist()
+        return [self.pool[-1 - line] if line < 0 else listed_id(text, found, line) for line in lines]
 
     def written(self) -> list[bytes]:
         """Each request's candidates as JSON: as they were sent, less those that were skipped."""
@@ -52,6 +50,11 @@ class Joined(NamedTuple):
                 bounds = found[self.lines[starts[at] : starts[at + 1]], WHOLE : WHOLE_END + 1].tolist()
                 rows[at] = b"[%b]" % b",".join([source.text[first:end] for first, end in bounds])
         return rows
+
+
+def listed_id(text: bytes, found: Ints, line: int) -> str:
+    name = text[found.item(line, ID) : found.item(line, ID_END)].decode()
+    return msgspec.json.decode(f'"{name}"', type=str) if "\\" in name else name
 
 
 class Catalogue:
@@ -126,6 +129,21 @@ class Catalogue:
         features = _merged(self._index, self._keys, self._values, listed, table, count, size)
         offers = Offers(starts, table[0, :count].view(np.uint64), table[1, :count], features)
         return Joined(offers, table[2, :count], listed, ids, unknown)
+
+    def join_whole(
+        self, data: Bytes, bounds: Ints, found: Ints, keys: Hashes, values: Floats, table: Ints, into: Offers
+    ) -> bool:
+        """As `join` for one request, into offers that are rows of `table`. False unless all of them fit."""
+        count, index, (_, merged_keys, merged_values) = bounds.item(1), self._index, into.features
+        seen = np.zeros(2 << count.bit_length(), np.int64)
+        size, _ = _select(index, data, bounds, found, _LISTED, bounds, seen, into.starts, table)
+        if into.starts.item(1) < count or size >= len(merged_keys):
+            return False
+        starts = table[4, : count + 1]
+        _merge(
+            index, self._keys, self._values, found, keys, values, table, starts, merged_keys, merged_values
+        )
+        return True
 
     def shown(self, joined: Joined, arms: Hashes) -> tuple[Ints, Sparse]:
         """`shown_features` for a single request, with the arms' present records."""

@@ -26,7 +26,8 @@ _CAUSES = {
     walk.NOT_FINITE: "holds a number that is not finite",
     walk.MISSHAPEN: "must be an object or a list",
 }
-_END = b"]" * 8  # the kernels read eight bytes at a time
+_BACKSLASH, _NEWLINE, _RETURN = b"\\\n\r"
+END = b"]" * 8  # the kernels read eight bytes at a time
 
 
 class Values(NamedTuple):
@@ -38,10 +39,10 @@ class Values(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Json]) -> "Values":
-        text, causes = b"\t".join([*rows, _END]), dict[int, str]()
-        if b"\\" in text or b"\n" in text or b"\r" in text or not _is_utf8(text):
+        text, causes = b"\t".join([*rows, END]), dict[int, str]()
+        if is_respelled(text):
             rows = [_respelled(bytes(row), at, causes) for at, row in enumerate(rows)]
-            text = b"\t".join([*rows, _END])
+            text = b"\t".join([*rows, END])
         return cls(text, np.array([0, *accumulate([len(row) + 1 for row in rows])]), causes)
 
     @property
@@ -56,6 +57,11 @@ class Values(NamedTuple):
 
     def starting_with(self, byte: int) -> list[int]:
         return [at for at, first in enumerate(self.starts[:-1].tolist()) if self.text[first] == byte]
+
+
+def is_respelled(text: bytes) -> bool:
+    """Whether `Values` may spell it differently."""
+    return _BACKSLASH in text or _NEWLINE in text or _RETURN in text or not _is_utf8(text)
 
 
 def _is_utf8(text: bytes) -> bool:

@@ -28,6 +28,7 @@ class Keeper:
     ) -> None:
         self.assignment: Assignment | None = None
         self.stopping: Callable[[], bool] = lambda: False
+        self.patient = True  # whether the first model must be a stored one
         self.counts: Counter[str] = Counter(dead_letters=0, restores_after_failure=0)
         self.replica: Replica | None = None
         self.tenure: Tenure | None = None
@@ -107,11 +108,11 @@ class Keeper:
         self._breathe()
 
     def _supply(self, replica: Replica) -> None:
-        """The first model must be a stored one, and not an empty one that an import is about to fill."""
+        """A worker's first model must not be an empty one that an import is about to fill."""
         knowledge, decider = replica.journal.knowledge, self._decider
         if decider.offer is None:
             unread = knowledge.lessons_next < (self._first_lessons or 0)
-            if not replica.journal.serial or (knowledge.cells.empty and unread):
+            if self.patient and (not replica.journal.serial or (knowledge.cells.empty and unread)):
                 return
             decider.pool.start_from(knowledge.pool)
         decider.heard_ms, self.learned = knowledge.cells.standing.clock_ms, knowledge.cells.standing.learned

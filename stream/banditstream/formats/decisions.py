@@ -37,6 +37,9 @@ class Decision(msgspec.Struct, gc=False, kw_only=True):
     arm_features: dict[str, Features | None] | None = None  # the records of the arms shown, by id
     would_choose: _Ids | None = None
     policy: str | None = None
+    logged: bool = False
+    deferred: bool = False
+    slot_ids: _Ids | None = None
     stale: bool = False
     v: int = VERSION
     split: tuple[float, float, float, float] | None = None  # the shares of holdout, learn, deploy and control
@@ -46,6 +49,7 @@ class Decision(msgspec.Struct, gc=False, kw_only=True):
     decided: int = 0
     seq: int = -1
     rewards: tuple[float, ...] | None = None
+    not_shown: tuple[int, ...] | None = None  # slots, counted from 0
     excluded: str | None = None
 
 

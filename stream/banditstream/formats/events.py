@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ MAX_SLOTS = 100
 MAX_LOGGED_BYTES = 1 << 16  # of the shown arms' records, in a decision of the wide model
 MAX_DEPTH = 32  # of a context, which decisions repeat and every reader must decode, and of arm features
 MAX_AHEAD_MS = 86_400_000
+REWARD_PATIENCE_MS = 5000  # how long a `Client` tries to store a click
 EARLIEST_MS, _LATEST_MS = 10**11, 10**14  # the years 1973 and 5138
 
 Id = int | Annotated[str, Meta(min_length=1, max_length=256)]
@@ -38,6 +39,29 @@ class Shown(Struct, gc=False):
             raise ValueError("names an arm twice")
 
 
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class Choice(Struct, gc=False, omit_defaults=True):
+    """What a `Client` chose for an impression. The fields are those of a decision."""
+
+    arms: Annotated[list[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=MAX_SLOTS)]
+    propensities: list[Annotated[float, Meta(ge=0, le=1)]]
+    bucket: Literal["holdout", "learn", "deploy", "control"]
+    split: tuple[float, float, float, float]
+    pool: _Count
+    pool_size: Annotated[int, Meta(ge=0, le=10**9)]
+    model: _Count
+    arm_features: dict[str, Features | None] | None = None
+    policy: str | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.arms) == len(self.propensities) == len(set(self.arms)):
+            raise ValueError("needs some distinct arms, and one propensity for each")
+        if self.arm_features and any(map(_too_deep, self.arm_features.values())):
+            raise ValueError("has features that are nested too deeply")
+
+
 class Candidate(Struct, gc=False):
     """An arm with the features that it has for one request."""
 
@@ -45,7 +69,7 @@ class Candidate(Struct, gc=False):
     features: dict[str, Any] | list[Any] | None = None
 
 
-class Impression(Struct, gc=False):
+class Impression(Struct, gc=False, omit_defaults=True):
     id: Id
     user: int | Annotated[str, Meta(max_length=256)] | None = None
     ts: Time | None = None
@@ -53,6 +77,9 @@ class Impression(Struct, gc=False):
     candidates: list[Id | Candidate] | None = None
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
     shown: Shown | None = None
+    slot_ids: Annotated[list[Id], Meta(max_length=MAX_SLOTS)] | None = None
+    deferred: bool | None = None
+    chosen: Choice | None = None
 
 
 class RawImpression(Impression, gc=False):
@@ -62,12 +89,29 @@ class RawImpression(Impression, gc=False):
     candidates: msgspec.Raw = msgspec.Raw(b"null")  # type: ignore[assignment]
 
 
-class Click(Struct, gc=False):
+class Request(Impression, gc=False):
+    """An impression on its way into a `Client`, which makes an id if there is none."""
+
+    id: Id | None = None  # type: ignore[assignment]
+    excluded_by_slot: list[list[Id]] | None = None
+
+
+class RawRequest(RawImpression, gc=False):
+    id: Id | None = None  # type: ignore[assignment]
+    excluded_by_slot: list[list[Id]] | None = None
+
+
+class Click(Struct, gc=False, omit_defaults=True):
     id: Id
     ts: Time | None = None
     arm: Id | None = None
     reward: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
     shown: bool | None = None
+    slot: Id | None = None
+    activate: bool | None = None
+    # Only banditstream writes these: the arms that a repeat of the id was given, and when rewards were lost.
+    chosen_again: list[str] | None = None
+    outage: tuple[_Count, _Count] | None = None
 
 
 class Arm(Struct, gc=False):
@@ -87,8 +131,10 @@ class _ShallowArm(Arm, gc=False):
 
 
 Event = TypeVar("Event", Impression, Click, Arm)
+_One = TypeVar("_One", bound=Impression | Click | Arm)
 _DECODERS: dict[type, Any] = {
-    kind: msgspec.json.Decoder(kind).decode for kind in (Impression, RawImpression, Click, Arm)
+    kind: msgspec.json.Decoder(kind).decode
+    for kind in (Impression, RawImpression, Request, RawRequest, Click, Arm)
 }
 # Most events fit these, whose types bound the nesting at no cost. The others are decoded one by one.
 _QUICK_DECODERS: dict[type, Any] = _DECODERS | {
@@ -121,7 +167,7 @@ def _iso_ms(text: str) -> int:
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
-def decode(kind: type[Event], value: bytes | None) -> Event:
+def decode(kind: type[_One], value: bytes | None) -> _One:
     """One event. Raises `InputError` with the cause in plain words."""
     if not value:
         raise InputError("the value is null or empty")
@@ -130,7 +176,7 @@ def decode(kind: type[Event], value: bytes | None) -> Event:
             f"the value is too large: {len(value):,} bytes, and the limit is {MAX_EVENT_BYTES:,}"
         )
     try:
-        event: Event = _DECODERS[kind](value)
+        event: _One = _DECODERS[kind](value)
     except msgspec.ValidationError as error:
         cause, _, where = str(error).partition(" - at `$.")
         raise InputError(f"{where.rstrip('`')}: {cause}" if where else cause) from None

@@ -10,6 +10,7 @@ from banditstream.formats.records import Outgoing, Records, decode_own
 from banditstream.formats.text import Text
 
 VERSION = 2
+USER_SEED = 0x5D5
 
 
 class Opened(Struct, array_like=True, tag=f"opened/{VERSION}"):
@@ -34,7 +35,7 @@ class Examples(Struct, array_like=True):
 class Closed(Opened, tag=f"closed/{VERSION}"):
     """The same windows, when they have closed."""
 
-    rewards: bytes  # for each slot
+    rewards: bytes  # for each slot, and infinite if that slot alone was not shown
     counts: bytes  # 8 bits a window: 0 if it is excluded
     ts: bytes
     users: bytes  # see `user_keys`
@@ -115,5 +116,5 @@ def features_by_arm(lesson: Fold | Awaited) -> dict[str, Floats]:
 def user_keys(users: Text) -> Ints:
     """A 64-bit hash of each row of a `json_column` of strings, and 0 for null or an empty one."""
     named = (users.data[users.starts[:-1]] == ord('"')) & (users.starts[1:] - users.starts[:-1] > 3)
-    keys: Ints = text.hash_ids(users, 0x5D5).view("<i8") * named
+    keys: Ints = text.hash_ids(users, USER_SEED).view("<i8") * named
     return keys

@@ -64,6 +64,8 @@ class Checkpoint(Struct, array_like=True, tag=f"checkpoint/{VERSION}"):
     inputs: dict[str, dict[int, int]]  # by topic: the next offset of each input partition that it reads
     clock_ms: int
     skew_ms: int
+    outages: list[tuple[int, int]] = []  # when rewards could not be stored, while that concerns any window
+    taught_ms: int = 0  # the latest `ts` of a logged decision that has taught the model
 
 
 class InputMark(Struct, frozen=True):

@@ -126,17 +126,30 @@ def _mix(value: np.uint64) -> np.uint64:
     return value ^ (value >> np.uint64(31))
 
 
+@njit(cache=True, inline="always")
+def _hash_id(data: Bytes | bytes, first: int, last: int, seed: np.uint64) -> np.uint64:
+    quoted = int(data[first] == 34)
+    first, last = first + quoted, last - quoted
+    state = _mix(_mix(seed + np.uint64(0x9E3779B97F4A7C15)) ^ np.uint64(last - first))
+    for start in range(first, last, 8):
+        word = np.uint64(0)
+        for at in range(start, min(start + 8, last)):
+            word = (word << np.uint64(8)) | np.uint64(data[at])
+        state = _mix(state ^ word)
+    return state
+
+
 @njit(cache=True)
 def _hash_ids(data: Bytes, starts: Ints, seed: np.uint64) -> Hashes:
     hashes = np.empty(len(starts) - 1, np.uint64)
     for row in range(len(hashes)):
-        quoted = int(data[starts[row]] == 34)
-        first, last = starts[row] + quoted, starts[row + 1] - 1 - quoted
-        state = _mix(_mix(seed + np.uint64(0x9E3779B97F4A7C15)) ^ np.uint64(last - first))
-        for start in range(first, last, 8):
-            word = np.uint64(0)
-            for at in range(start, min(start + 8, last)):
-                word = (word << np.uint64(8)) | np.uint64(data[at])
-            state = _mix(state ^ word)
-        hashes[row] = state
+        hashes[row] = _hash_id(data, starts[row], starts[row + 1] - 1, seed)
     return hashes
+
+
+@njit(cache=True)
+def hash_pair(pair: bytes, second: int, seeds: Hashes, out: Hashes) -> None:
+    """As `hash_ids` for two ids laid end to end: one under the first seed, the other under the rest."""
+    out[0] = _hash_id(pair, 0, second, seeds[0])
+    for at in range(1, len(seeds)):
+        out[at] = _hash_id(pair, second, len(pair), seeds[at])

@@ -28,6 +28,7 @@ class Chooser:
         self._context_free = spec.policy in CONTEXT_FREE_POLICIES
         self._seed = np.random.SeedSequence(spec.seed).generate_state(1, np.uint64)[0]
         self._live = 0
+        self.crowd = 1.0  # decisions that each one stands for, when other processes decide alike
         self._warned = self._context_free
 
     def load(self, totals: Totals) -> None:
@@ -40,7 +41,7 @@ class Chooser:
         holdout, learn, deploy, control, *_ = map(float, (*self._shares, 0))
         epsilon, thompson = spec.epsilon if greedy else 0.0, spec.policy.endswith("thompson")
         self._rule = kernels.Mixture(
-            epsilon, thompson, holdout, learn, deploy, self._seed, solved.information, control
+            epsilon, thompson, holdout, learn, deploy, self._seed, solved.information.copy(), control
         )
         self._solved, self._state, self._live = solved, solved.state, int(solved.state[kernels.ARMS])
         self._scratch = np.zeros((6, self._live + WIDTH))
@@ -71,6 +72,7 @@ class Chooser:
             served = np.ascontiguousarray(requests.deploy_probabilities, np.float64).ravel()
             requests = requests._replace(deploy_probabilities=None)  # one compiled signature
         x = np.ones(count) if self._context_free else requests.contexts.ravel()
+        np.multiply(self._solved.information, self.crowd, out=self._rule.information)
         kernels.decide(self._state, x, requests, served, self._rule, self._scratch, choices)
         return choices
 

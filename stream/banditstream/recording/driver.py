@@ -44,6 +44,7 @@ class Driver:
         self._recorded = None
         if recording.decisions.size:
             self._recorded = RecordedDecisions(recording.decisions, self._decider.codec)
+            self.engine.afresh = True  # the recorded decisions say what a `Client` chose
         self._present_ms, self._wait_ms = recording.present_ms, settings.join.open_ms
         self._tick_ms = round(settings.worker.checkpoint_s * 1000)
 
@@ -141,6 +142,7 @@ class Driver:
             self._emit_all(
                 [self.engine.open(visits, self._recorded.follow(table) if self._recorded else table)]
             )
+        self._emit_all(self.standalone.relaying(self.engine.repeats(), self._present_ms))
         self._emit_letters()
 
     def _emit_letters(self) -> None:

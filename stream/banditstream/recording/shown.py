@@ -168,8 +168,10 @@ class RecordedDecisions:
             ]
         )
         columns = BUCKET, POOL, POOL_SIZE, FLAGS, SPLIT
+        marks = numbers[:, FLAGS] & ~STALE
         for column, values in zip(columns, stated.T.take(kinds, axis=1), strict=True):
             np.copyto(numbers[:, column], values, where=values >= 0)
+        numbers[:, FLAGS] |= marks
         self._agreement += np.bincount(
             2 * numbers[:, BUCKET] + _same_arms(table, followed), minlength=len(self._agreement)
         )

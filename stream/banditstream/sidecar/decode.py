@@ -23,7 +23,7 @@ from banditstream.sidecar.visits import (
     nameless,
 )
 
-_NEEDED = ("id", "user", "ts", "placement", "bucket", "arms", "rewards", "excluded")
+_NEEDED = ("id", "user", "ts", "placement", "bucket", "arms", "rewards", "not_shown", "excluded")
 _LIVE = part_of_decision(*_NEEDED, raw=("split",))
 _SHADOW = part_of_decision(*_NEEDED, "propensities", "would_choose", raw=("split",))
 _DECODERS = {kind: msgspec.json.Decoder(kind).decode for kind in (_LIVE, _SHADOW)}
@@ -41,6 +41,7 @@ class Columns(NamedTuple):
     ts: Ints
     arms: Text
     slot_rewards: Floats
+    places: Ints  # each slot's number in its slate, where some may not have been shown
 
 
 class Part(NamedTuple):
@@ -93,6 +94,8 @@ class Decoder(NamedTuple):
         excluded = fields["excluded"]
         if any(excluded):
             fields = _take(fields, np.flatnonzero(list(map(not_, excluded))))
+        if any(fields["not_shown"]):
+            fields = _without_hidden_slots(fields)
         return Part(placement or "", excluded, self._columns(fields) if fields["id"] else None)
 
     def _columns(self, fields: _Fields) -> Columns:
@@ -121,7 +124,11 @@ class Decoder(NamedTuple):
             split_of,
             _estimates(fields, buckets, slots) if "would_choose" in fields else None,
         )
-        return Columns(visits, ts, json_column(list(chain.from_iterable(fields["arms"]))), slot_rewards)
+        places = np.arange(len(slot_rewards)) - np.repeat(slots.cumsum() - slots, slots)
+        if "places" in fields:
+            places = np.fromiter(chain.from_iterable(fields["places"]), np.int64, len(places))
+        arms = json_column(list(chain.from_iterable(fields["arms"])))
+        return Columns(visits, ts, arms, slot_rewards, places)
 
 
 def _fields(values: Sequence[bytes], kind: Any) -> _Fields:
@@ -133,6 +140,16 @@ def _fields(values: Sequence[bytes], kind: Any) -> _Fields:
 def _take(fields: _Fields, rows: Ints) -> _Fields:
     listed = rows.tolist()
     return {name: list(map(column.__getitem__, listed)) for name, column in fields.items()}
+
+
+def _without_hidden_slots(fields: _Fields) -> _Fields:
+    fields = {name: column[:] for name, column in fields.items()}
+    fields["places"] = [range(len(arms)) for arms in fields["arms"]]
+    for row, hidden in enumerate(fields["not_shown"]):
+        for name in ("places", "arms", "rewards", "propensities", "would_choose") if hidden else ():
+            if name in fields and (slots := fields[name][row]):
+                fields[name][row] = [each for slot, each in enumerate(slots) if slot not in hidden]
+    return fields
 
 
 def _distinct(values: list[Any], hashable: Any = None) -> tuple[list[Any], Ints]:

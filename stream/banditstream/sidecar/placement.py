@@ -44,7 +44,7 @@ class Placement(Stored):
         added, trust = entries(visits), self.recent.trust(visits)
         self.lift.count(visits, added, columns.slot_rewards, columns.ts)
         self.silence.add(visits, columns.ts)
-        _add_slots(self.slots, visits.buckets, visits.slots, columns.slot_rewards)
+        _add_slots(self.slots, visits.buckets, visits.slots, columns.places, columns.slot_rewards)
         self.timeline.add(columns, added, trust, self.arms, self.arms.add(columns, trust))
         if len(self.arms.ids) > MAX_ARMS:
             self.arms.make_room({})
@@ -58,7 +58,8 @@ class Placement(Stored):
         report["alarms"] += self.silence.alarms() + self.exclusions.alarms()
         buckets, chart = report["buckets"], report["charts"]["all"]
         for name, figures in buckets.items():
-            figures["slots"] = [counts(*slot) for slot in self.slots[BUCKETS.index(name)] if slot[SHOWN]]
+            slots = self.slots[BUCKETS.index(name)]
+            figures["slots"] = [counts(*slot) for slot in slots[: len(np.trim_zeros(slots[:, SHOWN], "b"))]]
             # Periods have fewer groups, and so a slightly different interval. End on the totals'.
             for key, points in chart["buckets"].get(name, {}).items():
                 points[-1] = figures[key]
@@ -69,10 +70,10 @@ class Placement(Stored):
 
 
 @njit(cache=True)
-def _add_slots(sums: Floats, buckets: Ints, slots: Ints, rewards: Floats) -> None:
+def _add_slots(sums: Floats, buckets: Ints, slots: Ints, places: Ints, rewards: Floats) -> None:
     first = 0
     for row in range(len(buckets)):
-        for slot in range(slots[row]):
-            sums[buckets[row], min(slot, _MAX_SLOTS - 1), SHOWN] += 1
-            sums[buckets[row], min(slot, _MAX_SLOTS - 1), REWARD] += rewards[first + slot]
+        for slot in range(first, first + slots[row]):
+            sums[buckets[row], min(places[slot], _MAX_SLOTS - 1), SHOWN] += 1
+            sums[buckets[row], min(places[slot], _MAX_SLOTS - 1), REWARD] += rewards[slot]
         first += slots[row]

@@ -17,6 +17,8 @@ _CAUSES = {
     "stale": "were decided too late to be displayed. Add workers, or check join.max_decision_delay_s",
     "not_shown": 'were reported with "shown": false. Check that the page displays the decisions',
     "overflow": "found the memory for open windows full. Add workers, or raise join.max_memory_mb",
+    "outage": "were open while rewards could not be stored. Check the clients' logs, and Kafka",
+    "conflict": "were given different arms by two clients. Check that ids are unique",
     "other": "were excluded for another cause, which the outcomes give in `excluded`",
     "unreadable": "could not be read. The sidecar's log has the causes",
 }

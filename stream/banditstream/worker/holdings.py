@@ -80,7 +80,14 @@ class Holdings:
             claim.bookmark = Bookmark(relay.VERSION, *engine.layout, claim.bookmark.serial + 1, *where, *asks)
             packed = relay.pack_offsets(live, relay_next), relay.pack_runs(join.windows.runs())
             checkpoint = Checkpoint(
-                claim.bookmark, relay_next, *packed, inputs, engine.decider.clock_ms, engine.skew.ms
+                claim.bookmark,
+                relay_next,
+                *packed,
+                inputs,
+                engine.decider.clock_ms,
+                engine.skew.ms,
+                join.outages,
+                join.taught_ms,
             )
             shards.append(shard)
             values.append(relay.encode(checkpoint))

@@ -18,6 +18,7 @@ from banditstream.worker.holdings import Claim, Holdings
 from banditstream.worker.metrics import Status
 from banditstream.worker.restore import Restore
 from banditstream.worker.shift import Shift
+from banditstream.worker.silence import Silence
 
 
 class _GiveWay(Exception):
@@ -46,6 +47,7 @@ class Member:
         self.status = Status(clock.monotonic, self.keeper)
         self.engine: Engine | None = None
         self._waiter = Waiter(self._link, self._breathe, clock.sleep)
+        self._silence = Silence(settings)
         self._claims: dict[int, Claim] = {}
         self._shift: Shift | None = None  # set once an assignment's shards are restored
         self._restoring: Assignment | None = None
@@ -91,7 +93,11 @@ class Member:
     def _take(self, assignment: Assignment) -> None:
         """Keep the shards that nobody else has touched, and restore the rest."""
         began, self._restoring = self._clock.monotonic(), assignment
-        counts, waiter = self._link.partition_counts(), self._waiter
+        try:
+            counts, waiter = self._link.partition_counts(), self._waiter
+        except Interrupted:
+            self._silence.failed()
+            raise
         layout = find_layout(self._settings.kafka, waiter, counts)
         engine = self.engine = self.engine or Engine(self._settings, self.decider, layout, self._record_bytes)
         shards = [shard for shard in assignment.partitions if shard < layout.shards]
@@ -109,7 +115,9 @@ class Member:
         self._claims |= restore.run(new, self._now_ms(), self._accepted_ms)
         self._restoring = None
         holdings = Holdings(engine, self._link, self._claims, counts)
-        shift = Shift(assignment, holdings, waiter, arms, self._clock, self.status, self._policy)
+        shift = Shift(
+            assignment, holdings, waiter, arms, self._clock, self.status, self._policy, self._silence
+        )
         shift.watch.saw_ends("impressions", asked_ms, 0, ends)
         shift.begin()
         self._shift, self.status.serving = shift, True

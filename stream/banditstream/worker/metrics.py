@@ -29,6 +29,8 @@ COUNTERS = {
     "clicks": "Clicks read",
     "clicks_joined": "Clicks that set a reward",
     "clicks_not_shown": "Click records which said that a decision was never displayed",
+    "clicks_activated": "Click records which activated a deferred decision",
+    "clicks_conflict": "Logged repeats of an id that were given other arms than its first decision",
     "clicks_repeated": "Clicks on a slot that already had as large a reward",
     "clicks_late": "Clicks after their window",
     "clicks_orphan": "Clicks whose impression never came",

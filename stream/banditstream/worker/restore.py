@@ -222,7 +222,8 @@ class Restore:
             engine.joiner.reopen(shard, plan.tables.pop(0), reported_to)
         if checkpoint:
             engine.decider.advance(checkpoint.clock_ms)
-            engine.skew.ms = checkpoint.skew_ms
+            engine.skew.ms, join = checkpoint.skew_ms, engine.joiner.joins[shard]
+            join.outages, join.taught_ms = checkpoint.outages, checkpoint.taught_ms
             live = relay.unpack_offsets(checkpoint.live_clicks, checkpoint.relay_next).tolist()
             live = [offset for offset in live if offset in plan.clicks]
             engine.rejoin(shard, [plan.clicks[each] for each in live], np.array(live, np.int64), now_ms)

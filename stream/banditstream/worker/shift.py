@@ -22,6 +22,7 @@ from banditstream.settings.sections import Role
 from banditstream.worker.agreement import agree
 from banditstream.worker.holdings import Holdings
 from banditstream.worker.metrics import Status
+from banditstream.worker.silence import Silence
 from banditstream.worker.watch import Watch
 
 _BATCH_PIECES, _BATCH_S = 25, 0.1  # the most that one transaction of decisions takes on
@@ -43,11 +44,12 @@ class Shift:
         clock: Clock,
         status: Status,
         policy: Callable[[], NetworkPolicy | None],
+        silence: Silence,
     ) -> None:
         self.assignment, self.holdings, self._engine = assignment, holdings, holdings.engine
         self._settings, self._waiter, self._arms = holdings.engine.settings, waiter, arms
         self._clock, self._status, self._policy = clock, status, policy
-        self.watch = Watch(self._settings.join, waiter.link, holdings, status)
+        self.watch = Watch(self._settings.join, waiter.link, holdings, status, silence)
         self._wait_s, self._next_tick_s, self._next_warning_s = _WAIT_S, 0.0, 0.0
 
     def begin(self) -> None:
@@ -140,7 +142,8 @@ class Shift:
             self._settle_layout(clicks.id_column, clicks.partitions)
             passed += engine.route_clicks(clicks)
         # 3. Join the clicks that have come, and close the windows that are proven complete.
-        closed = engine.tick(*self.watch.proven(), _CLOSE_LIMIT)
+        holding = engine.joiner.has_logged and self.watch.silence.holding
+        closed = engine.tick(*self.watch.proven(), 0 if holding else _CLOSE_LIMIT)
         behind = engine.counts["clicks"] >= _CLICK_LIMIT or engine.counts["outcomes"] >= _CLOSE_LIMIT
         self._warn_of_overflow()
         # 4. Commit.

@@ -19,6 +19,7 @@ from banditstream.kafka.ports import Answer, Commit, Interrupted, Link
 from banditstream.settings.sections import Join, Role
 from banditstream.worker.holdings import INPUTS, Holdings
 from banditstream.worker.metrics import Status
+from banditstream.worker.silence import Silence
 
 _REMEMBERED = 64
 
@@ -62,8 +63,8 @@ class _Input:
 class Watch:
     """Good for one assignment. `crowded` and `needs_ms` are those of the other workers' bookmarks."""
 
-    def __init__(self, join: Join, link: Link, holdings: Holdings, status: Status) -> None:
-        self._link, self._holdings, self._status = link, holdings, status
+    def __init__(self, join: Join, link: Link, holdings: Holdings, status: Status, silence: Silence) -> None:
+        self._link, self._holdings, self._status, self.silence = link, holdings, status, silence
         self.inputs = {
             role: _Input(holdings.committed[role], holdings.clocks[role], join.window_ms) for role in INPUTS
         }
@@ -95,6 +96,8 @@ class Watch:
         self._status.lag[role] = int(np.maximum(offsets - self.inputs[role].positions, 0)[owned].sum())
         if role == "impressions":
             self._status.heard_from_kafka()
+        elif outage := self.silence.answered(asked_ms):
+            self._holdings.engine.note_outage(self._holdings.claims, outage)
 
     def look(self, now_ms: int) -> None:
         """After a commit: use the answers, and ask again. Raises `Interrupted` if a topic has grown."""
@@ -128,6 +131,8 @@ class Watch:
                 return
         except Interrupted as error:
             structlog.get_logger().warning("Kafka gave no answer", about=name, cause=str(error))
+            if name == "clicks":
+                self.silence.failed()
             del self._asked[name]
             return
         del self._asked[name]

@@ -42,6 +42,12 @@ def pools(batch):
     return ["".join(batch.arm_ids[arm] for arm in batch.pools.members(pool)) for pool in batch.pool_of]
 
 
+def test_a_slot_that_was_not_shown_is_no_row(tmp_path):
+    slate = outcome(arms=["a", "b", "c"], propensities=[0.5] * 3, rewards=[0, 0, 1], not_shown=[1])
+    _, batch = read(tmp_path, [slate, outcome()])
+    assert (batch.slots.tolist(), batch.rewards.tolist()) == ([0, 2, 0], [0, 1, 0])
+
+
 def test_each_slot_is_a_row_and_excluded_outcomes_are_not(tmp_path):
     slate = outcome(
         arms=["b", 7], propensities=[0.5, 0.25], rewards=[0, 1], user="u", candidates=["7", "b", "c"]

@@ -26,7 +26,7 @@ from banditstream.engine.decisions import (
 from banditstream.engine.pool import Pool
 from banditstream.features.choice import chosen_encoders, chosen_spec
 from banditstream.formats import text
-from banditstream.formats.decisions import CONTROL, DEPLOY, SHADOW
+from banditstream.formats.decisions import CONTROL, DEPLOY, HOLDOUT, LEARN, SHADOW
 from banditstream.formats.events import Impression
 from banditstream.formats.text import Text
 from banditstream.formats.weave import weave
@@ -35,21 +35,27 @@ from banditstream.model import Chooser, ModelSpec, spec
 from banditstream.model.wide.chooser import WideChooser
 from banditstream.settings import Settings
 
+KEY_SEED = 0x3D5  # of the hash of an id from which its decision draws
 _SERVED_SCORES = 2_000_000  # arms × events
 
 
-def assign_buckets(users: Text, salt: str, split: tuple[float, float, float, float]) -> Ints:
-    """Each user's bucket. Holdout and deploy take the two ends and control the middle, so that resizing
-    one leaves the others alone unless they meet.
+def bucket_seed(salt: str) -> int:
+    return int.from_bytes(hashlib.blake2b(salt.encode(), digest_size=8).digest())
+
+
+def bucket_edges(split: tuple[float, float, float, float]) -> tuple[list[float], list[int]]:
+    """Where buckets meet between 0 and 1, and each stretch's bucket. Holdout and deploy take the two ends
+    and control the middle, so that resizing one leaves the others alone unless they meet.
     """
     holdout, _, deploy, control = split
-    seed = int.from_bytes(hashlib.blake2b(salt.encode(), digest_size=8).digest())
-    places = (text.hash_ids(users, seed) >> np.uint64(11)) / 2.0**53
-    buckets: Ints = (places >= holdout).astype(np.int64) + (places >= 1 - deploy)
-    if control:
-        first = min(max(0.5 - control / 2, holdout), 1 - deploy - control)
-        buckets[(places >= first) & (places < first + control)] = CONTROL
-    return buckets
+    first = min(max(0.5 - control / 2, holdout), 1 - deploy - control)
+    return sorted([holdout, first, first + control, 1 - deploy]), [HOLDOUT, LEARN, CONTROL, LEARN, DEPLOY]
+
+
+def assign_buckets(users: Text, salt: str, split: tuple[float, float, float, float]) -> Ints:
+    edges, buckets = bucket_edges(split)
+    places = (text.hash_ids(users, bucket_seed(salt)) >> np.uint64(11)) / 2.0**53
+    return np.array(buckets)[np.searchsorted(edges, places, "right")]
 
 
 class Decider:
@@ -113,7 +119,7 @@ class Decider:
         numbers[:, TS], numbers[:, BUCKET], numbers[:, FLAGS] = visits.batch.ts, buckets, stale * STALE
 
         counted = (buckets != DEPLOY) & (buckets != SHADOW) & ~stale
-        asked = spec.Visits(buckets, text.hash_ids(ids, 0x3D5), slots, counted)
+        asked = spec.Visits(buckets, text.hash_ids(ids, KEY_SEED), slots, counted)
         shown = chosen = self.scorer.choose(visits, asked, users, self.policy)
         if shadows:
             shown = _as_shown(events, chosen)

@@ -67,6 +67,9 @@ class ExactScorer:
     def visits(self, batch: Arrivals[Impression]) -> ExactVisits:
         return ExactVisits(batch, self._encoder)
 
+    def weigh(self, crowd: float) -> None:
+        self._chooser.crowd = crowd
+
     def use(self, offer: Offer) -> None:
         pool = self._pool
         if offer is not self._taken:

@@ -38,6 +38,9 @@ class Scorer(Protocol):
     def visits(self, batch: Arrivals[Impression]) -> Visits:
         """Rejects from the batch those that the model cannot take."""
 
+    def weigh(self, crowd: float) -> None:
+        """Until the next offer holds it, each decision narrows its arms' widths as this many would."""
+
     def use(self, offer: Offer) -> None:
         """Come up to this offer and to the present pool."""
 

@@ -1,6 +1,8 @@
 """The impressions of a batch that can be decided."""
 
 from abc import ABC, abstractmethod
+from copy import copy
+from typing import Self
 
 from banditstream.arrays import Floats, Ints
 from banditstream.engine.pool import Pool
@@ -12,11 +14,17 @@ class Visits(ABC):
     """Each model has a kind of its own, which holds them in the form that it takes."""
 
     contexts: Floats  # the columns that open windows keep
+    afresh = False  # whether to decide again those that a `Client` has decided
 
     def __init__(self, batch: Arrivals[Impression]) -> None:
         self.batch = batch
         self.stranded: dict[int, str] = {}  # the rows for which the pool has nothing, each with the cause
         self.unknown, self._pool_edits = 0, -1
+
+    @property
+    def logged(self) -> list[int]:
+        """The rows that have been decided already."""
+        return [] if self.afresh else [at for at, event in enumerate(self.batch.events) if event.chosen]
 
     def find_candidates(self, pool: Pool) -> None:
         if pool.edits != self._pool_edits:
@@ -24,6 +32,8 @@ class Visits(ABC):
             if not pool.size:
                 cause = "the pool is empty: publish arms to the arms topic first"
             self.stranded, self._pool_edits = dict.fromkeys(self._find(pool), cause), pool.edits
+            for at in self.logged if self.stranded else ():
+                self.stranded.pop(at, None)
 
     def reject_stranded(self, pool: Pool) -> None:
         self.find_candidates(pool)
@@ -33,6 +43,13 @@ class Visits(ABC):
 
     def keep(self, positions: Ints) -> None:
         self._follow(self.batch.keep(positions))
+
+    def only(self, positions: Ints) -> Self:
+        """A copy with these rows alone."""
+        some = copy(self)
+        some.batch = copy(self.batch)
+        some.keep(positions)
+        return some
 
     @abstractmethod
     def _find(self, pool: Pool) -> list[int]:

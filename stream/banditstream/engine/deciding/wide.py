@@ -65,40 +65,44 @@ class WideScorer:
 
     def __init__(self, chooser: WideChooser, pool: Pool) -> None:
         assert pool.descriptions is not None
-        self._chooser, self._descriptions = chooser, pool.descriptions
+        self.chooser, self.descriptions = chooser, pool.descriptions
         self._taken: Offer | None = None
 
     def visits(self, batch: Arrivals[Impression]) -> WideVisits:
         return WideVisits(batch)
 
+    def weigh(self, crowd: float) -> None:
+        self.chooser.crowd = crowd
+
     def use(self, offer: Offer) -> None:
         if offer is not self._taken:
-            self._taken, self._weights = offer, offer.solved
-            self._chooser.forget_pending()
+            self._taken, self.weights = offer, offer.solved
+            self.chooser.forget_pending()
 
     def choose(
         self, visits: WideVisits, asked: spec.Visits, users: Text, policy: NetworkPolicy | None
     ) -> Chosen:
         offers, keys = visits.joined.offers, user_keys(users).view(np.uint64)
         asked = asked._replace(slots=np.minimum(asked.slots, offers.starts[1:] - offers.starts[:-1]))
-        starts, chosen, propensities = self._chooser.decide(
-            self._weights, keys, visits.features, offers, asked
-        )
+        starts, chosen, propensities = self.chooser.decide(self.weights, keys, visits.features, offers, asked)
         return Chosen(starts, visits.joined.ids(chosen), np.arange(len(chosen)), propensities)
 
     def notes(self, visits: WideVisits, shown: Chosen) -> Text:
         """The shown arms' records are logged too, since they may change before the window closes."""
-        described, ids = self._descriptions.live, [shown.ids[at] for at in shown.which.tolist()]
-        rows = []
+        ids, rows = [shown.ids[at] for at in shown.which.tolist()], []
         columns = visits.written.rows(), visits.joined.written(), pairwise(shown.starts.tolist())
         for context, candidates, (first, last) in zip(*columns, strict=True):
-            records, room = [], MAX_LOGGED_BYTES
-            for arm in ids[first:last]:
-                if len(record := _encode(arm) + b":" + described.get(arm, b"null")) < room:
-                    records.append(record)
-                    room -= len(record) + 1
+            records = [_encode(arm) + b":" + each for arm, each in self.records(ids[first:last]).items()]
             row = [b',"context":', context]
             row += () if candidates == b"null" else (b',"candidates":', candidates)
             row += (b',"arm_features":{', b",".join(records), b"}") if records else ()
             rows.append(b"".join(row))
         return text.from_rows(rows)
+
+    def records(self, arms: list[str]) -> dict[str, bytes]:
+        """As many of these arms' features as a decision has room for."""
+        described, records, room = self.descriptions.live, {}, MAX_LOGGED_BYTES
+        for arm in arms:
+            if (size := len(record := described.get(arm, b"null")) + len(_encode(arm)) + 2) <= room:
+                records[arm], room = record, room - size
+        return records

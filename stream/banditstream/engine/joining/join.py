@@ -4,18 +4,33 @@ from collections import Counter
 from itertools import compress
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from banditstream.arrays import Ints
-from banditstream.engine.decisions import FLAGS, NOT_SHOWN, TS, UNRECORDED, Decisions
+from banditstream.engine.decisions import (
+    CONFLICT,
+    DEFERRED,
+    FLAGS,
+    HIDDEN,
+    NOT_SHOWN,
+    TS,
+    UNRECORDED,
+    Decisions,
+)
 from banditstream.engine.joining.index import Index
+from banditstream.engine.joining.outages import Span
 from banditstream.engine.joining.windows import Windows
 from banditstream.engine.names import Names
 from banditstream.engine.routing.clocks import backlog_ms
+from banditstream.formats.decisions import part_of_decision
 from banditstream.formats.events import Click
 from banditstream.formats.relay import Parcel, in_runs
 from banditstream.formats.text import json_column
 from banditstream.settings import sections
+
+_CHANGING = ("joined", "not_shown", "activated", "conflict")  # the fates of clicks that a restore must repeat
+_decode_notes = msgspec.json.Decoder(part_of_decision("slot_ids")).decode
 
 
 class Waiting(NamedTuple):
@@ -33,6 +48,8 @@ class Join:
         self.shard = shard
         self.windows = Windows(backlog_ms(settings))
         self.held: list[Waiting] = []
+        self.outages: list[Span] = []
+        self.taught_ms = 0  # the latest `ts` of a logged decision that has closed and was not excluded
         self.changes = 0  # grows whenever a checkpoint would differ
         self._window_ms, self._index, self._names = settings.window_ms, index, names
         self._unseen = False  # whether windows have opened since the held clicks were last tried
@@ -60,10 +77,10 @@ class Join:
         )
         used, armless = [], []
         for each, seq in zip(compress(waiting, seqs >= 0), seqs[seqs >= 0].tolist(), strict=True):
-            fate = self._credit(each, *self.windows.locate(seq))
+            fate = self._credit(each.click, each.ts, *self.windows.locate(seq))
             counts[f"clicks_{fate}"] += 1
             self._late.discard(each.offset)
-            if fate in ("joined", "not_shown"):
+            if fate in _CHANGING:
                 used.append((each.offset, seq))
             elif fate == "without_arm":
                 armless.append(each)
@@ -76,29 +93,52 @@ class Join:
         self.held = untried + list(compress(waiting, (seqs < 0).tolist()))
         return armless
 
-    def _credit(self, waiting: Waiting, table: Decisions, row: int) -> str:
-        click = waiting.click
+    def anticipate(self, click: Click, ts: int) -> None:
+        """Credit a click that is still on its way through the relay, and whose repeat changes nothing."""
+        (seq,) = self._index.find(json_column([click.id]), self.shard, self.windows.head or 0).tolist()
+        if seq >= 0:
+            self._credit(click, ts, *self.windows.locate(seq))
+
+    def _credit(self, click: Click, ts: int, table: Decisions, row: int) -> str:
         if table.numbers.item(row, FLAGS) & UNRECORDED:  # a replay that does not know what was shown
             return "unrecorded"
-        if waiting.ts > table.numbers.item(row, TS) + self._window_ms:
+        if ts > table.numbers.item(row, TS) + self._window_ms:
             return "late"
+        if click.activate:
+            table.numbers[row, FLAGS] &= ~DEFERRED
+            return "activated"
+        first, end = table.starts.item(row), table.starts.item(row + 1)
+        if click.chosen_again is not None:
+            if click.chosen_again == [self._names.ids[arm] for arm in table.arms[first:end].tolist()]:
+                return "repeated"
+            table.numbers[row, FLAGS] |= CONFLICT
+            return "conflict"
+        slot = self._slot(click, table, row)
         if click.shown is False:
-            table.numbers[row, FLAGS] |= NOT_SHOWN
+            if one_of_several := isinstance(slot, int) and end - first > 1:
+                table.rewards[slot] = HIDDEN
+            if not one_of_several or (table.rewards[first:end] == HIDDEN).all():
+                table.numbers[row, FLAGS] |= NOT_SHOWN
             return "not_shown"
-        slot, end = table.starts.item(row), table.starts.item(row + 1)
-        if click.arm is not None:
-            shown = table.arms[slot:end].tolist()
-            arm = self._names.numbers.get(str(click.arm))
-            if arm not in shown:
-                return "wrong_arm"
-            slot += shown.index(arm)
-        elif end - slot > 1:
-            return "without_arm"
+        if isinstance(slot, str):
+            return slot
         reward = 1.0 if click.reward is None else click.reward
         if reward <= table.rewards.item(slot):  # false against NaN; keeping the largest ignores order
             return "repeated"
         table.rewards[slot] = reward
         return "joined"
+
+    def _slot(self, click: Click, table: Decisions, row: int) -> int | str:
+        """The place of the slot that a click is about, or else the click's fate."""
+        first, end = table.starts.item(row), table.starts.item(row + 1)
+        if click.arm is not None:
+            shown, arm = table.arms[first:end].tolist(), self._names.numbers.get(str(click.arm))
+            return first + shown.index(arm) if arm in shown else "wrong_arm"
+        if click.slot is not None:
+            fields = table.notes.between(row, row + 1).data.tobytes()
+            if named := list(map(str, _decode_notes(b"{%b}" % fields[1:]).slot_ids or ()))[: end - first]:
+                return first + named.index(str(click.slot)) if str(click.slot) in named else "wrong_arm"
+        return first if end - first == 1 else "without_arm"
 
     def drop_orphans(self, ts_ms: int, arrived_ms: int, counts: Counter[str]) -> None:
         """Forget the held clicks that are dated before the first time, or came before the second."""

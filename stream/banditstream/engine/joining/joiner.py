@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from banditstream.arrays import Ints, groups
-from banditstream.engine.decisions import FLAGS, LOST, OVERFLOW, SEQ, Decisions, concat
+from banditstream.engine.decisions import FLAGS, LOGGED, LOST, OVERFLOW, SEQ, TS, Decisions, concat
+from banditstream.engine.joining import outages
 from banditstream.engine.joining.index import Index
 from banditstream.engine.joining.join import Join, Waiting
 from banditstream.engine.names import Names
@@ -26,6 +27,7 @@ class Joiner:
     def __init__(self, settings: sections.Join, shards: int, names: Names) -> None:
         self.joins: dict[int, Join] = {}
         self.tails: Ints = np.zeros(shards, np.int64)  # each shard's next sequence number
+        self.has_logged = False  # whether a `Client` has decided any window here
         self._settings, self._names = settings, names
         self._index = Index()
         self._fresh: list[tuple[Decisions, Ints]] = []
@@ -70,6 +72,7 @@ class Joiner:
         seqs = table.numbers[:, SEQ].copy()
         self._index.insert(table.ids, shard, seqs)
         self.joins[shard].open(table)
+        self.has_logged |= bool((table.numbers[:, FLAGS] & LOGGED).any())
         if (known := int(seqs.searchsorted(reported_to))) < table.size:
             self._unreported.append((table.between(known, table.size), np.full(table.size - known, shard)))
 
@@ -88,6 +91,7 @@ class Joiner:
 
     def open(self, table: Decisions, shards: Ints) -> None:
         self._fresh.append((table, shards))
+        self.has_logged = self.has_logged or bool((table.numbers[:, FLAGS] & LOGGED).any())
         self._fresh_bytes += table.nbytes + _INDEX_BYTES * table.size
 
     def settle(self) -> None:
@@ -114,6 +118,16 @@ class Joiner:
             each for shard, join in self.joins.items() for each in join.match(by_shard.get(shard, []), counts)
         ]
 
+    def note_outage(self, shard: int, span: outages.Span) -> outages.Span | None:
+        """Exclude the windows that overlap it. Returns the range of `ts` of those that were taught."""
+        join, window_ms = self.joins[shard], self._settings.window_ms
+        known, join.outages = join.outages, outages.merged([*join.outages, span], window_ms)
+        join.changes += 1
+        since, until = span[0] - window_ms, min(span[1], join.taught_ms)
+        for first, last in known:
+            since = max(since, last + 1) if first - window_ms <= since else since
+        return (since, until + 1) if since <= until else None
+
     def drop_orphans(self, impressions: Horizon, counts: Counter[str]) -> None:
         """Forget held clicks whose impressions can no longer come. In a crowd they wait only the grace."""
         ts_ms, wait_ms = _LONG_AGO, self._settings.open_ms
@@ -122,6 +136,10 @@ class Joiner:
             ts_ms = impressions.event_ms - self._settings.open_ms - 2 * SKEW_MS
         for join in self.joins.values():
             join.drop_orphans(ts_ms, impressions.wall_ms - wait_ms, counts)
+            if join.outages:  # one is over when no window that it overlaps is open, or can still come
+                coming_ms = impressions.wall_ms - backlog_ms(self._settings)
+                oldest_ms = min(join.windows.oldest_ts or coming_ms, coming_ms)
+                join.outages = [span for span in join.outages if span[1] >= oldest_ms]
 
     def close(self, impressions: Horizon, clicks: Horizon, limit: int) -> Closed:
         """Take up to `limit` windows that no click still on its way can belong to.
@@ -177,5 +195,10 @@ class Joiner:
                 closed += [(shard, table) for table in tables]
         for shard, table in closed:
             table.numbers[:, FLAGS] |= flag
+            if self.has_logged:
+                join = self.joins[shard]
+                outages.exclude(table, join.outages, self._settings.window_ms)
+                taught = table.numbers[table.numbers[:, FLAGS] == LOGGED, TS]
+                join.taught_ms = int(taught.max(initial=join.taught_ms))
             self._index.release(table.ids, shard)
         return closed

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from banditstream.engine.decisions import DECIDED, FLAGS, TS, Decisions
+from banditstream.engine.decisions import DECIDED, EXCLUDING, FLAGS, TS, Decisions
 from banditstream.engine.joining.examples import Examiner
 from banditstream.engine.names import Names
 from banditstream.formats.lessons import Closed, Opened, user_keys
@@ -31,7 +31,7 @@ def closed(table: Decisions, names: Names, examiner: Examiner | None) -> list[Cl
                 continue
             examples = None  # a slate with tens of thousands of values teaches only about its arms
         rewards = pack_floats(np.where(np.isnan(piece.rewards), 0.0, piece.rewards))
-        counts, ts = pack_ints(piece.numbers[:, FLAGS] == 0, 1), pack_ints(piece.numbers[:, TS])
+        counts, ts = pack_ints(piece.numbers[:, FLAGS] & EXCLUDING == 0, 1), pack_ints(piece.numbers[:, TS])
         lessons.append(Closed(*columns, rewards, counts, ts, pack_ints(user_keys(piece.users)), examples))
     return lessons
 

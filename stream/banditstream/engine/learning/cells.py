@@ -60,9 +60,10 @@ class Cells:
         statistics.add_open(self._rows, rows[counted], contexts[counted], sign)
         if isinstance(lesson, Closed):
             counts, ts = np.frombuffer(lesson.counts, np.bool_), unpack_ints(lesson.ts)
-            times, used = np.minimum(ts, decided)[events], _chosen(counts[events])
+            rewards = unpack_floats(lesson.rewards)
+            times, used = np.minimum(ts, decided)[events], _chosen(counts[events] & np.isfinite(rewards))
             self.advance(int(times.max()))
-            rewards, weights = unpack_floats(lesson.rewards)[used], self._weights(times[used])
+            rewards, weights = rewards[used], self._weights(times[used])
             statistics.add_outcomes(self._rows, rows[used], contexts[used], rewards, weights)
             standing.count(counts, ts)
             lesson = replace(lesson, users=b"")  # it may be passed on in the model topic

@@ -42,7 +42,8 @@ class WideCells:
         if not isinstance(lesson, Closed):
             return
         counts, ts = np.frombuffer(lesson.counts, np.bool_), unpack_ints(lesson.ts)
-        times, used = np.minimum(ts, decided)[events], np.flatnonzero(counts[events])
+        rewards = unpack_floats(lesson.rewards)
+        times, used = np.minimum(ts, decided)[events], np.flatnonzero(counts[events] & np.isfinite(rewards))
         self.advance(int(times.max()))
         standing.count(counts, ts)
         places, rows = _unpacked(lesson, len(sizes), len(events))
@@ -51,7 +52,7 @@ class WideCells:
         shown = Showings(
             users[events[used]], contexts, arms[used], places[used], features, slots[cells[used]]
         )
-        self.weights.learn(shown, unpack_floats(lesson.rewards)[used], times[used], self._work)
+        self.weights.learn(shown, rewards[used], times[used], self._work)
 
     def advance(self, clock_ms: int) -> None:
         self.standing.clock_ms = max(self.standing.clock_ms, clock_ms)

@@ -1,15 +1,16 @@
 """Input events on their way to their shards."""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 
 import msgspec
 import numpy as np
 
 from banditstream.arrays import Ints, Mask
 from banditstream.formats import relay, text
-from banditstream.formats.events import MAX_LOGGED_BYTES, Decoded, Event, RawImpression
+from banditstream.formats.events import MAX_LOGGED_BYTES, Click, Decoded, Event, RawImpression
 from banditstream.formats.records import Outgoing, Records
-from banditstream.formats.relay import Parcel
+from banditstream.formats.relay import ClickParcel, Parcel
 
 _SURELY_FITS = 100_000
 _SLOT_BYTES, _OTHER_BYTES = 3200, 5000  # the most that a decision adds to its impression
@@ -73,6 +74,15 @@ class Arrivals(Decoded[Event]):
         )
         self.keep(np.flatnonzero(~leaving))
         return outgoing
+
+    def notices(self, at: Sequence[int], homes: Sequence[int], clicks: Sequence[Click]) -> Outgoing:
+        """Clicks for these shards, on behalf of these events, as records for the relay."""
+        rows = self.rows[list(at)]
+        records, ts = self.records, self.ts[list(at)]
+        columns: list[Ints] = [records.partitions[rows], records.offsets[rows], self.arrived_ms[rows], ts]
+        values = map(msgspec.json.encode, clicks)
+        parcels = map(ClickParcel, *(each.tolist() for each in columns), repeat(None), values)
+        return Outgoing("relay", [None] * len(rows), list(map(relay.encode, parcels)), homes)
 
     def _oversize(self, record_bytes: int) -> Mapping[int, str]:
         causes = {}

@@ -41,6 +41,7 @@ class WideChooser:
         self._rule = kernels.Mixture(
             spec.epsilon * greedy, spec.policy == "thompson", holdout, learn, deploy, key, np.ones(1), control
         )
+        self.crowd = 1.0  # decisions that each one stands for, when other processes decide alike
         self.work = wide.Work.new()
         self._pending, self._scratch = np.zeros(wide.OPEN_PLACES), np.empty((9, 0))
 
@@ -61,12 +62,27 @@ class WideChooser:
         starts = np.zeros(len(users) + 1, np.int64)
         visits.slots.cumsum(out=starts[1:])
         choices = Choices(starts, np.empty(starts[-1], np.int64), np.empty(starts[-1]))
-        if len(offers.arms) > self._scratch.shape[1]:
-            longest = int(np.diff(offers.starts).max())
-            if longest > self._scratch.shape[1]:
-                self._scratch = np.empty((9, -(-longest // WIDTH) * WIDTH))
-        self._rule.information[0] = weights.books[wide.INFORMATION]
-        scores = weights.score(users, contexts, offers, self.work)
+        longest, scores = int(np.diff(offers.starts).max(initial=0)), np.empty((3, len(offers.arms)))
+        self.decide_into(weights, users, contexts, offers, visits, longest, scores, choices, served)
+        return choices
+
+    def decide_into(
+        self,
+        weights: Weights,
+        users: Hashes,
+        contexts: Sparse,
+        offers: Offers,
+        visits: Visits,
+        longest: int,
+        scores: Floats,
+        choices: Choices,
+        served: Floats = _NOT_SERVED,
+    ) -> None:
+        """As `decide`, into arrays that may be larger than needed. No request has over `longest` offers."""
+        if longest > self._scratch.shape[1]:
+            self._scratch = np.empty((9, -(-longest // WIDTH) * WIDTH))
+        self._rule.information[0] = weights.books.item(wide.INFORMATION) * self.crowd
+        wide.score(weights.books, weights.table, weights.trust, users, contexts, offers, self.work, scores)
         kernels.decide_scored(
             scores,
             exploration(self._spec, weights),
@@ -79,4 +95,3 @@ class WideChooser:
             self._scratch,
             choices,
         )
-        return choices

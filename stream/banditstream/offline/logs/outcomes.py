@@ -39,7 +39,7 @@ _CHOICE = ("arms", "candidates", "pool", "pool_size", "would_choose")
 _Choice = part_of_decision(*_CHOICE)
 _Context = part_of_decision("context", "excluded", "stale")
 _Outcome = part_of_decision(
-    *_CHOICE, "id", "user", "ts", "context", "propensities", "rewards", "excluded", "stale", "v"
+    *_CHOICE, "id", "user", "ts", "context", "propensities", "rewards", "not_shown", "excluded", "stale", "v"
 )
 
 
@@ -166,9 +166,14 @@ class OutcomesLog(Log):
             arm_features=self._arm_features(int(times.min())),
             source=str(path),
         )
-        if self._candidate_encoder is None:
+        if self._candidate_encoder is not None:
+            batch = with_offers(batch, of, list(map(_offers, outcomes)), self._candidate_encoder)
+        if not any(each.not_shown for each in outcomes):
             return batch
-        return with_offers(batch, of, list(map(_offers, outcomes)), self._candidate_encoder)
+        places = zip(of.tolist(), slots.tolist(), strict=True)
+        seen = np.array([slot not in (outcomes[row].not_shown or ()) for row, slot in places])
+        self._oddities["slots left out as not shown"] += int(np.count_nonzero(~seen))
+        return batch.take(seen)
 
     def _numbered(self, ids: Sequence[int | str]) -> Ints:
         numbers = {arm: self._number(str(arm)) for arm in dict.fromkeys(ids)}

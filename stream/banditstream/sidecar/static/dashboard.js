@@ -38,6 +38,8 @@ const LEFT_OUT = {
   stale: "decided too late",
   not_shown: "never displayed",
   overflow: "with no memory for their windows",
+  outage: "open while rewards could not be stored",
+  conflict: "given different arms by two clients",
   other: "excluded for another cause",
   unreadable: "unreadable",
 };

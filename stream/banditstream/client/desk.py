@@ -1,0 +1,89 @@
+"""Decides one request at a time, and writes the impression that tells the workers so. It does no I/O."""
+
+import threading
+from collections import OrderedDict
+from random import Random
+from typing import NamedTuple
+
+import msgspec
+
+from banditstream.engine.deciding.decider import Decider
+from banditstream.engine.deciding.single import AnyRequest, Single
+from banditstream.errors import InputError
+from banditstream.formats.events import MAX_EVENT_BYTES, event_time
+from banditstream.settings import Settings
+
+REMEMBERED = 20_000  # ids whose retries get the first answer
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Decision(msgspec.Struct, gc=False):
+    """What to show, one arm a slot. Only a shadow decision may lack its propensities."""
+
+    id: str
+    arms: list[str]
+    propensities: list[float] | None
+    bucket: str
+
+
+class _Answer(NamedTuple):
+    until_ms: int
+    arms: tuple[str, ...]
+    propensities: tuple[float, ...]
+    bucket: str
+
+
+class Desk:
+    """Hold `lock` to decide, or to change the decider's pool."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.decider = Decider(settings)
+        self.single = Single(self.decider, settings)
+        self._window_ms = settings.join.window_ms
+        self._answers: OrderedDict[str, _Answer] = OrderedDict()
+        self.renew()
+
+    def renew(self) -> None:
+        """Also after a fork, whose child must not repeat its parent's ids nor wait for its threads."""
+        self.lock, self._random = threading.Lock(), Random().getrandbits
+        self.decisions = self.retries = 0
+        self.decider.pool.renew_lock()
+
+    def decide(self, request: AnyRequest, now_ms: int) -> tuple[Decision, bytes | None]:
+        """Fills in the request. A retry has no record to log. Raises `InputError`."""
+        given = request.id is not None
+        name = request.id = str(request.id) if given else f"{self._random(128):032x}"
+        if given and (known := self._answers.get(name)) and now_ms <= known.until_ms:
+            self.retries += 1
+            return Decision(name, list(known.arms), list(known.propensities), known.bucket), None
+        try:
+            ts = request.ts = now_ms if request.ts is None else event_time(request.ts, now_ms)
+        except InputError as error:
+            raise InputError(f"ts {error}") from None
+        self.decider.advance(min(ts, now_ms))
+        request.chosen = None
+        chosen = self.single.choose(request, counted=not request.shown)
+        if shown := request.shown:  # the workers decide what they would have chosen
+            return Decision(name, list(map(str, shown.arms)), shown.propensities, "shadow"), self._record(
+                request
+            )
+        request.chosen = chosen
+        record = self._record(request)
+        if given:
+            answer = _Answer(
+                now_ms + self._window_ms, (*chosen.arms,), (*chosen.propensities,), chosen.bucket
+            )
+            self._answers[name] = answer
+            if len(self._answers) > REMEMBERED:
+                self._answers.popitem(last=False)
+        return Decision(name, chosen.arms, chosen.propensities, chosen.bucket), record
+
+    def _record(self, request: AnyRequest) -> bytes:
+        if len(record := _encode(request)) > MAX_EVENT_BYTES:
+            raise InputError(
+                f"the request is too large: {len(record):,} bytes with its decision, and the limit is "
+                f"{MAX_EVENT_BYTES:,}"
+            )
+        self.decisions += 1
+        return record

@@ -1,0 +1,99 @@
+"""Keeps a desk's model, pool and served policy up to date, on a thread of its own."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+import structlog
+from msgspec.structs import replace
+
+from banditstream.client.crowd import Crowd
+from banditstream.client.desk import Desk
+from banditstream.errors import BanditStreamError
+from banditstream.following.keeper import Keeper
+from banditstream.following.replica import ArmsFeed
+from banditstream.formats.records import Records
+from banditstream.inference import NetworkPolicy
+from banditstream.kafka.link import KafkaLink
+from banditstream.kafka.ports import Interrupted
+from banditstream.kafka.waiting import Waiter
+from banditstream.settings import Settings
+from banditstream.settings.sections import Role
+
+_NEEDED: tuple[Role, ...] = ("arms", "impressions", "clicks", "model", "lessons")
+_ARMS_AT_ONCE = 200  # while requests wait
+_RETRY_S, _PATIENCE_S = 2.0, 5.0
+
+
+class Follower:
+    """It never gives up: after any failure the desk keeps its last model, and `failure` holds the cause."""
+
+    def __init__(
+        self, settings: Settings, desk: Desk, policy: Callable[[], NetworkPolicy | None], ready: bool
+    ) -> None:
+        """`ready` says that the desk has a model already."""
+        # With an instance id, a keeper would end the transactions of the worker that has the same.
+        self._settings = replace(settings, kafka=replace(settings.kafka, instance_id=""))
+        self._desk, self._policy = desk, policy
+        self.ready = ready
+        self.failure: Exception | None = None
+        self.settled = threading.Event()  # ready, or failed once
+        self._link: KafkaLink | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="banditstream-model", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join(_PATIENCE_S)
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            try:
+                self._link = KafkaLink(self._settings.kafka, self._stop.is_set, needed=_NEEDED)
+                with closing(self._link):
+                    self._follow(self._link)
+            except Interrupted as error:
+                if not self._stop.wait(0.2):
+                    structlog.get_logger().warning("reading the arms again after a failure", cause=str(error))
+            except Exception as error:
+                self.failure = error
+                self.settled.set()
+                unforeseen = not isinstance(error, BanditStreamError)
+                structlog.get_logger().error("cannot follow the model", cause=str(error), exc_info=unforeseen)
+                self._stop.wait(_RETRY_S)
+
+    def _follow(self, link: KafkaLink) -> None:
+        decider = self._desk.decider
+        keeper = Keeper(self._settings, link, time, decider)
+        keeper.stopping, keeper.patient = self._stop.is_set, False
+        while decider.offer is None:
+            self._breathe()
+            if (pause_s := keeper.step()) and decider.offer is None:
+                self._stop.wait(pause_s)
+        arms = ArmsFeed(Waiter(link, self._breathe, time.sleep), decider.pool, self._take)
+        if not self.ready:
+            arms.sync()
+        crowd, warm = Crowd(link), self.ready and bool(decider.pool.size)
+        while True:
+            decider.policy = self._policy()
+            pause_s = keeper.step()
+            decider.scorer.weigh(crowd.estimate(self._desk.decisions, time.monotonic()))
+            if not warm:
+                with self._desk.lock:
+                    warm = self._desk.single.warm_up()
+            self.ready, self.failure = True, None
+            self.settled.set()
+            passed = decider.pool.passed
+            arms.poll(_ARMS_AT_ONCE)
+            self._stop.wait(pause_s if decider.pool.passed == passed else 0.001)
+            self._breathe()
+
+    def _take(self, records: Records) -> None:
+        with self._desk.lock:
+            self._desk.decider.pool.read(records)
+
+    def _breathe(self) -> None:
+        if self._stop.is_set():
+            raise Interrupted("stopping")

@@ -1,0 +1,134 @@
+"""Decides one impression at a time, for a `Client`, as a batch of just that impression would be decided."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from banditstream.engine.deciding.decider import KEY_SEED, Decider, bucket_edges, bucket_seed
+from banditstream.engine.deciding.wide import WideScorer
+from banditstream.engine.deciding.wide_single import Pick, WideSingle
+from banditstream.errors import InputError
+from banditstream.formats import text
+from banditstream.formats.decisions import BUCKETS, DEPLOY
+from banditstream.formats.events import Candidate, Choice, Id, RawImpression, RawRequest, Request
+from banditstream.formats.lessons import USER_SEED
+from banditstream.model import spec
+from banditstream.settings import Settings
+
+AnyRequest = Request | RawRequest
+
+_encode = msgspec.json.Encoder().encode
+_decode_candidates = msgspec.json.Decoder(list[Id | Candidate]).decode
+
+
+class _Alone:
+    """Stands for a batch, where a dead letter is an error."""
+
+    def __init__(self, event: AnyRequest) -> None:
+        self.events = [event]
+
+    def reject(self, causes: Mapping[int, str]) -> None:
+        raise InputError(causes[0])
+
+
+class _Notes(msgspec.Struct, gc=False):
+    candidates: msgspec.Raw = msgspec.Raw(b"null")
+    arm_features: dict[str, msgspec.Raw] | None = None
+
+
+_decode_notes = msgspec.json.Decoder(_Notes).decode
+
+
+class Single:
+    """For one thread at a time. `kind` is what requests must be decoded as."""
+
+    def __init__(self, decider: Decider, settings: Settings) -> None:
+        self._decider, self._split, scorer = decider, settings.buckets.split, decider.scorer
+        self.kind: type[AnyRequest] = RawRequest if issubclass(scorer.kind, RawImpression) else Request
+        self._edges, self._buckets = bucket_edges(self._split)
+        self._seeds = np.array([KEY_SEED, bucket_seed(settings.buckets.salt), USER_SEED], np.uint64)
+        self._hashes = np.zeros(3, np.uint64)
+        self._asked = spec.Visits(
+            np.zeros(1, np.int64), self._hashes[:1], np.ones(1, np.int64), np.zeros(1, np.bool_)
+        )
+        self._wide = (
+            WideSingle(scorer, self._asked, self._hashes[2:]) if isinstance(scorer, WideScorer) else None
+        )
+
+    def choose(self, request: AnyRequest, counted: bool = True) -> Choice:
+        """Leaves the request, whose `id` must be text, only the candidates on offer. Raises `InputError`."""
+        decider, asked, pool = self._decider, self._asked, self._decider.pool
+        learned, name, user = decider.refresh().learned, _encode(request.id), request.user
+        unit = name if user is None or user == "" else _encode(user)
+        text.hash_pair(name + unit, len(name), self._seeds, self._hashes)
+        bucket = self._buckets[bisect_right(self._edges, (self._hashes.item(1) >> 11) / 2.0**53)]
+        if unit is name:
+            self._hashes[2] = 0
+        asked.buckets[0], asked.counted[0] = bucket, counted and bucket != DEPLOY
+        if request.excluded_by_slot:
+            pick = self._slot_by_slot(request, request.excluded_by_slot)
+        else:
+            pick = self._pick(request, request.slots or 1)
+        arms, propensities, request.candidates, features = pick
+        return Choice(
+            arms,
+            propensities,
+            BUCKETS[bucket],  # type: ignore[arg-type]
+            self._split,
+            pool.number,
+            pool.size,
+            learned,
+            features,
+            decider.policy.digest if decider.policy else None,
+        )
+
+    def warm_up(self) -> bool:
+        """Load the kernels, so that no visitor waits for that. False while the pool has nothing to choose."""
+        fields: dict[str, Any] = {"id": "warm-up"}
+        if self._wide:
+            fields["candidates"] = [{"id": "warm-up"}]
+        elif (encoder := getattr(self._decider.encoder, "raw", self._decider.encoder)).plain:
+            fields["context"] = [1.0] * encoder.dim
+        with suppress(InputError):
+            self.choose(msgspec.json.decode(_encode(fields), type=self.kind), counted=False)
+        return bool(self._wide or self._decider.pool.size)
+
+    def _pick(self, request: AnyRequest, slots: int) -> Pick:
+        if self._wide and (pick := self._wide.pick(request, slots)):
+            return pick
+        decider, scorer, alone = self._decider, self._decider.scorer, _Alone(request)
+        visits = scorer.visits(alone)  # type: ignore[arg-type]
+        visits.reject_stranded(decider.pool)
+        self._asked.slots[0] = slots
+        users = text.json_column([None if request.user is None else str(request.user)])
+        chosen = scorer.choose(visits, self._asked, users, decider.policy)
+        notes = _decode_notes(b"{%b}" % scorer.notes(visits, chosen).data.tobytes()[1:])
+        arms = [chosen.ids[at] for at in chosen.which.tolist()]
+        return arms, chosen.propensities.tolist(), notes.candidates, notes.arm_features
+
+    def _slot_by_slot(self, request: AnyRequest, exclusions: list[list[Id]]) -> Pick:
+        """Each slot is a choice of its own, among what it may show. The slate ends where that is nothing."""
+        counted, self._asked.counted[0] = self._asked.counted.item(0), False
+        written = self._pick(request, 1)[2]
+        self._asked.counted[0] = counted
+        listed = self._decider.pool.ids if bytes(written) == b"null" else _decode_candidates(written)
+        offered = {str(getattr(each, "id", each)): each for each in listed}
+        arms: list[str] = []
+        propensities: list[float] = []
+        features: dict[str, Any] = {}
+        for slot in range(request.slots or 1):
+            barred = {*arms, *map(str, exclusions[slot] if slot < len(exclusions) else ())}
+            if not (left := [each for name, each in offered.items() if name not in barred]):
+                break
+            candidates: Any = msgspec.Raw(_encode(left)) if self._wide else left
+            own, chances, _, described = self._pick(replace(request, candidates=candidates), 1)
+            arms, propensities, features = arms + own, propensities + chances, features | (described or {})
+            self._asked.keys[:] += np.uint64(0x9E3779B97F4A7C15)
+        if not arms:
+            raise InputError("excluded_by_slot leaves the first slot none of the candidates")
+        return arms, propensities, written, features or None

@@ -176,11 +176,11 @@ class Site(Deployment):
             for role in ("decisions", "outcomes", "dead_letters")
         )
 
-    def audit(self, **options):
-        def read(role):
-            return ((each.partition(), each.offset(), each.value()) for each in self.messages(role))
+    def records(self, role):
+        return ((each.partition(), each.offset(), each.value()) for each in self.messages(role))
 
-        return Audit(read, self.settings, self.delayed, self.encoded, **options)
+    def audit(self, **options):
+        return Audit(self.records, self.settings, self.delayed, self.encoded, **options)
 
     def encoded(self, context):
         return context

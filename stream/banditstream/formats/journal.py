@@ -73,6 +73,9 @@ class Statistics(Struct):
     rows: bytes
     archive: bytes | None
     weights: WeightChange | None = None  # all that the wide model has, with the standing
+    guard: tuple[bytes, bytes] | None = (
+        None  # places in the books of the exact model's guard, and their values
+    )
 
 
 class Kept(Struct, frozen=True):

@@ -9,9 +9,10 @@ from banditstream.arrays import Floats, Ints, Mask, with_room
 from banditstream.engine.pool import Lineup
 from banditstream.formats.journal import Standing, Statistics
 from banditstream.formats.lessons import Closed, Opened
-from banditstream.formats.packing import pack_floats, unpack_floats, unpack_ints
+from banditstream.formats.packing import pack_floats, pack_ints, unpack_floats, unpack_ints
 from banditstream.model import ModelSpec, Totals, statistics
 from banditstream.model.archive import Archive
+from banditstream.model.guard import Guard
 from banditstream.model.posterior import Posterior
 
 _DRIFT = 8  # half-lives, after which the rows are weighed afresh
@@ -32,9 +33,12 @@ class Cells:
         self._cells: list[Cell] = []
         self._where: dict[Cell, int] = {}
         self._rows: Floats = np.zeros((0, statistics.row_width(spec.context_dim)))
+        # With a ridge given, the fit is the paper's, whatever the data.
+        self.guard = Guard() if spec.ridge is None and spec.shared_ridge is None else None
         self.forget_changes()
 
     def forget_changes(self) -> None:
+        self._guard_before = self.guard.books.copy() if self.guard else np.zeros(0)
         self._touched: dict[Cell, None] = {}
         self._dropped: list[str] = []
         self._lessons: list[Opened | Closed] | None = []
@@ -49,6 +53,28 @@ class Cells:
         return not (self._cells or len(self.archive))
 
     def learn(self, lesson: Opened | Closed) -> None:
+        self._add(self._guarded(self.guard, lesson) if self.guard else lesson)
+
+    def _guarded(self, guard: Guard, lesson: Opened | Closed) -> Opened | Closed:
+        decided = unpack_ints(lesson.decided)
+        contexts = unpack_floats(lesson.contexts).reshape(len(decided), -1)
+        if not isinstance(lesson, Closed):
+            if guard.sees_wild(
+                contexts
+            ):  # taking it out of the open sums again would leave only rounding error
+                self.standing.open_since(decided)
+                self.recount()
+                self._touched, self._lessons = dict.fromkeys(self._cells), None
+            return lesson
+        events = np.repeat(np.arange(len(decided)), unpack_ints(lesson.sizes, 1))
+        rewards, users = unpack_floats(lesson.rewards), unpack_ints(lesson.users).view(np.uint64)
+        used = np.flatnonzero(np.frombuffer(lesson.counts, np.bool_)[events] & np.isfinite(rewards))
+        own, cut, times = events[used], rewards[used], np.minimum(unpack_ints(lesson.ts), decided)
+        kept = guard.screen(users[own], contexts[own], cut, times[own])
+        rewards[used] = np.where(kept, cut, np.nan)  # as for a slot that was not shown
+        return replace(lesson, rewards=pack_floats(rewards))
+
+    def _add(self, lesson: Opened | Closed) -> None:
         standing, decided = self.standing, unpack_ints(lesson.decided)
         rows = self._locate(lesson.cells)[unpack_ints(lesson.places, 4)]
         contexts = unpack_floats(lesson.contexts).reshape(len(decided), -1)
@@ -145,21 +171,37 @@ class Cells:
 
     def whole(self) -> Statistics:
         rows, archive = pack_floats(self.rows), pack_floats(self.archive)
-        return Statistics(replace(self.standing), [], [], self._cells[:], rows, archive)
+        return Statistics(
+            replace(self.standing),
+            [],
+            [],
+            self._cells[:],
+            rows,
+            archive,
+            guard=self._guard_since(Guard().books),
+        )
 
     def delta(self) -> Statistics:
         lessons = self._lessons if self._lesson_bytes < len(self._touched) * self._rows[:1].nbytes else None
         cells = [cell for cell in self._touched if cell in self._where] if lessons is None else []
         rows = pack_floats(self._rows[[self._where[cell] for cell in cells]])
         archive = pack_floats(self.archive) if self._dropped else None
-        return Statistics(replace(self.standing), self._dropped, lessons or [], cells, rows, archive)
+        return Statistics(
+            replace(self.standing),
+            self._dropped,
+            lessons or [],
+            cells,
+            rows,
+            archive,
+            guard=self._guard_since(self._guard_before),
+        )
 
     def load(self, dumped: Statistics) -> None:
         """Apply a delta or, to new cells, the whole."""
         self._anchor(dumped.standing.anchor_ms)
         self._drop(dumped.dropped)
         for lesson in dumped.lessons:
-            self.learn(lesson)
+            self._add(lesson)
         if dumped.cells:
             places = self._locate(dumped.cells)
             self._rows[places] = unpack_floats(dumped.rows).reshape(len(places), -1)
@@ -167,8 +209,16 @@ class Cells:
             self.archive = unpack_floats(dumped.archive)
         self.advance(dumped.standing.clock_ms)
         self.standing = dumped.standing
+        if self.guard and dumped.guard:
+            self.guard.books[unpack_ints(dumped.guard[0], 2)] = unpack_floats(dumped.guard[1])
         self.newcomers.clear()
         self.forget_changes()
+
+    def _guard_since(self, before: Floats) -> tuple[bytes, bytes] | None:
+        if self.guard is None:
+            return None
+        places = np.flatnonzero(self.guard.books != before)
+        return pack_ints(places, 2), pack_floats(self.guard.books[places])
 
     def _remember(self, lesson: Opened | Closed) -> None:
         self._touched.update(dict.fromkeys(lesson.cells))

@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from banditstream.arrays import Bytes, Floats, Hashes, Ints
+from banditstream.arrays import Bytes, Floats, Hashes, Ints, Mask
 from banditstream.model.compiling import background, entry, helper, inline, int64, prefetch
 from banditstream.model.wide.rows import MAX_VALUES, Offers, Showings, Sparse
 
@@ -27,23 +27,22 @@ KINDS = 8
 # `books` is one array of all that is not a weight. Its header:
 (
     OUTCOMES, WEIGHTS, CLOCK, LATEST_MS, FLOOR, CEILING, COUNT, SUM, DISPERSION, SILENCE, SILENT_SINCE_MS,
-    UNLEARNED, THINNED, TRUST, DOUBT, TYPICAL, LEFT_TERMS, RIGHT_TERMS, INFORMATION, CHANGES,
-) = range(20)  # fmt: skip
-# Then a prior for each pair of kinds, the rewards by size, the fields, open windows,
-# sightings of labels that have no weight, and the users who are rewarded most.
+    UNLEARNED, THINNED, TRUST, DOUBT, TYPICAL, LEFT_TERMS, RIGHT_TERMS, INFORMATION, CHANGES, USUAL,
+) = range(21)  # fmt: skip
+# Then a prior for each pair of kinds, the rewards by size, the users who are rewarded most, the fields,
+# open windows, and sightings of labels that have no weight.
 PRIORS = 32
 _SIZES = PRIORS + 2 * KINDS * KINDS
 _SIZE_BINS = 160  # for each sign, half an octave wide, with a count, a sum, a sum of squares and a largest
-FIELDS = _SIZES + 2 * 4 * _SIZE_BINS
+_KEEN, _KEEN_PLACES = _SIZES + 2 * 4 * _SIZE_BINS, 1 << 10
+FIELDS = _KEEN + 3 * _KEEN_PLACES
 FIELD_ROWS, FIELD_WIDTH, _FIELD_WAYS = 2048, 32, 8
 NO_FIELD = FIELDS + FIELD_ROWS * FIELD_WIDTH  # a row for terms that have none, which is never learned
 OPEN = NO_FIELD + FIELD_WIDTH
 OPEN_PLACES = 1 << 15
 _SIGHTINGS = OPEN + OPEN_PLACES
 _SIGHTING_PLACES = 1 << 17
-_KEEN = _SIGHTINGS + _SIGHTING_PLACES
-_KEEN_PLACES = 1 << 10
-BOOKS = _KEEN + 3 * _KEEN_PLACES
+BOOKS = _SIGHTINGS + _SIGHTING_PLACES
 
 # A field's row. `FACTORS` are four priors: for the value and for its label or bin, alone and in pairs.
 KEY, SEEN, LAST, NUMBERS, CENTER, SCALE, LOG_CENTER, LOG_SCALE, NEGATIVE, FRACTIONAL, SKEWED = range(11)
@@ -61,6 +60,7 @@ _MOST_TAU, _MOST_LEVEL_TAU = 4000.0, 200.0  # so that no weight ever stops movin
 MOST_EVIDENCE = 100.0  # the same for the precision of a log prior variance
 # Once tastes have lost this share of their effect, with this log likelihood ratio, the clock jumps so far.
 _LOST, _CONVINCED, _JUMP = 0.4, 10.0, 3.0
+_OUTLYING = 10.0  # times the range of rewards, at which `screen` cuts one off
 _KEEN_REWARDS, _KEEN_RATE = 12.0, 5.0  # what a user may earn beyond this many times the mean
 _IMPOSSIBLE = 14.0  # rewards that were expected and did not come: a chance of one in a million
 _LONGEST_SILENCE_MS = 86_400_000
@@ -480,18 +480,18 @@ def _note_reward(books: Floats, reward: float) -> None:
     books[at], books[at + 1], books[at + 2] = books[at] + 1, books[at + 1] + size, books[at + 2] + size * size
     books[at + 3] = max(books[at + 3], size)
     rewarded = 0.0
-    for at in range(_SIZES, FIELDS, 4):
+    for at in range(_SIZES, _KEEN, 4):
         rewarded += books[at]
     if rewarded > 1e5:  # so that a new currency or a new kind of reward takes over
         books[COUNT], rewarded = books[COUNT] / 2, rewarded / 2
-        for at in range(_SIZES, FIELDS):
+        for at in range(_SIZES, _KEEN):
             books[at] /= 1 if (at - _SIZES) % 4 == 3 else 2
     spared = min(2.0 + math.sqrt(rewarded) / 4, rewarded / 2)
     high, low = _bound(books, _SIZES, spared), -_bound(books, losses, spared)
     if high == low:
         high, low = max(reward, 0.0), min(reward, 0.0)
     total = squares = 0.0
-    for at in range(_SIZES, FIELDS, 4):
+    for at in range(_SIZES, _KEEN, 4):
         if books[at]:
             limit, sign = (high, 1.0) if at < losses else (-low, -1.0)
             total += sign * min(books[at + 1], books[at] * limit)
@@ -533,6 +533,44 @@ def _is_too_keen(books: Floats, user: np.uint64, y: float) -> bool:
     books[at + 1] = max(books[at + 1] + y - _KEEN_RATE * _logistic(_offset(books)), 0.0)
     books[at + 2] += 1
     return bool(int64(books[at + 2]) % (1 + int64((books[at + 1] / _KEEN_REWARDS) ** 2)))
+
+
+@helper
+def _admits(books: Floats, user: np.uint64, reward: float, now_ms: float) -> bool:
+    """Whether an outcome is to be learned. If so, it is counted."""
+    books[LATEST_MS] = now_ms
+    if _is_silent(books, reward, now_ms):
+        books[UNLEARNED] += 1
+        return False
+    if _is_too_keen(books, user, _scaled(books, reward)):
+        books[THINNED] += 1
+        return False
+    books[COUNT] += 1
+    if reward:
+        _note_reward(books, reward)
+    else:
+        books[SUM] += _scaled(books, 0.0)
+    return True
+
+
+@inline
+def _listen(books: Floats, reward: float, expected: float) -> None:
+    if not reward and books[FLOOR] == 0 and books[SUM] > _IMPOSSIBLE:
+        books[SILENCE] += expected / books[DISPERSION]
+
+
+@background
+def screen(books: Floats, users: Hashes, rewards: Floats, times_ms: Ints, kept: Mask) -> None:
+    """For `model.guard`, whose books end before the fields. With no prediction, it expects half the mean."""
+    for row in range(len(rewards)):
+        reward = rewards[row]
+        kept[row] = kept[row] and _admits(
+            books, users[row], reward, max(float(times_ms[row]), books[LATEST_MS])
+        )
+        if kept[row]:
+            _listen(books, reward, books[SUM] / books[COUNT] / 2)
+            reach = _OUTLYING * (books[CEILING] - books[FLOOR])
+            rewards[row] = min(max(reward, -reach), reach)
 
 
 # Learning
@@ -672,26 +710,15 @@ def learn(
             return row
         reward, now_ms = rewards[row], max(float(times_ms[row]), books[LATEST_MS])
         books[CLOCK] += rule.fading * (now_ms - (books[LATEST_MS] or now_ms))
-        books[LATEST_MS] = now_ms
-        if _is_silent(books, reward, now_ms):
-            books[UNLEARNED] += 1
+        if not _admits(books, shown.users[row], reward, now_ms):
             continue
-        if _is_too_keen(books, shown.users[row], _scaled(books, reward)):
-            books[THINNED] += 1
-            continue
-        books[COUNT] += 1
         if not books[OUTCOMES]:
             books[TRUST] = rule.trust
-        if reward:
-            _note_reward(books, reward)
-        else:
-            books[SUM] += _scaled(books, 0.0)
         _observe(books, shown.contexts, row)
         _observe(books, shown.features, row)
         count = _gather(books, table, shown, row, work)
         start = _offset(books) + books[TRUST] * work.right[2, _VALUE]
         p = _step(books, table, touched, work, count, start, _scaled(books, reward))
-        if books[FLOOR] == 0 and books[SUM] > _IMPOSSIBLE:
-            books[SILENCE] += p / books[DISPERSION] * (not reward)
+        _listen(books, reward, p)
         books[OUTCOMES] += 1
     return len(rewards)

@@ -68,7 +68,7 @@ class Desk:
             return Decision(name, list(map(str, shown.arms)), shown.propensities, "shadow"), self._record(
                 request
             )
-        request.chosen = chosen
+        request.chosen = chosen  # type: ignore[assignment]
         record = self._record(request)
         if given:
             answer = _Answer(

@@ -55,6 +55,8 @@ class Choice(Struct, gc=False, omit_defaults=True):
     arm_features: dict[str, Features | None] | None = None
     policy: str | None = None
 
+
+class _ReadChoice(Choice, gc=False):
     def __post_init__(self) -> None:
         if not 0 < len(self.arms) == len(self.propensities) == len(set(self.arms)):
             raise ValueError("needs some distinct arms, and one propensity for each")
@@ -79,7 +81,7 @@ class Impression(Struct, gc=False, omit_defaults=True):
     shown: Shown | None = None
     slot_ids: Annotated[list[Id], Meta(max_length=MAX_SLOTS)] | None = None
     deferred: bool | None = None
-    chosen: Choice | None = None
+    chosen: _ReadChoice | None = None
 
 
 class RawImpression(Impression, gc=False):
@@ -186,7 +188,7 @@ def decode(kind: type[_One], value: bytes | None) -> _One:
         if found := _NOT_FINITE.search(value):
             raise InputError(f"{found[1].decode()} holds {found[2].decode()}, which is not finite") from None
         raise InputError(f"the value is not JSON: {error}") from None
-    if value.count(b"{") + value.count(b"[") > MAX_DEPTH:
+    if not isinstance(event, RawImpression) and value.count(b"{") + value.count(b"[") > MAX_DEPTH:
         for name in ("context", "features"):
             if _too_deep(getattr(event, name, None)):
                 raise InputError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels")

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba import extending, njit, types
+from numba import extending, njit, typeof, types
 from numba.core import cgutils
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -23,6 +23,22 @@ helper = _compiler(no_cpython_wrapper=True)
 inline = _compiler(no_cpython_wrapper=True, forceinline=True)
 # A cast, also for a literal: numba would compile a helper again for each plain one that it is given.
 int64 = cast(Callable[[Any], int], np.int64)
+
+
+def pinned(kernel: _Function) -> _Function:
+    """The kernel without numba's look at its arguments' types, which takes microseconds for named tuples.
+
+    Every call must have the types of the first: another would be read as if it were of those.
+    """
+    compiled: Any = None if extending.is_jitted(kernel) else kernel  # type: ignore[no-untyped-call]
+
+    def call(*arguments: Any) -> Any:
+        nonlocal compiled
+        compiled = compiled or cast(Any, kernel).compile(tuple(map(typeof, arguments)))
+        return compiled(*arguments)
+
+    return cast(_Function, call)
+
 
 _intrinsic: Callable[[Callable[..., Any]], Any] = cast(Any, extending).intrinsic
 _INT32 = ir.IntType(32)

@@ -12,6 +12,8 @@ from banditstream.features.catalogue import listed_id
 from banditstream.features.sparse import END, FEATURES_END, Values, is_respelled
 from banditstream.formats.events import MAX_SLOTS
 from banditstream.model import spec
+from banditstream.model.compiling import pinned
+from banditstream.model.wide.chooser import KERNELS
 from banditstream.model.wide.rows import Offers, Sparse
 
 # The arms, their propensities, the candidates on offer as JSON, and the records of the arms.
@@ -27,6 +29,7 @@ class WideSingle:
     def __init__(self, scorer: WideScorer, asked: spec.Visits, users: Hashes) -> None:
         """`asked` and `users` have one row, which the caller fills in before each `pick`."""
         self._scorer, self._asked, self._users = scorer, asked, users
+        self._kernels = pinned(KERNELS[0]), pinned(KERNELS[1])
         self._first, self._second, self._bounds = (np.zeros(2, np.int64) for _ in range(3))
         self._faults, self._stack = np.zeros(1, np.uint8), np.empty(walk.STACK, np.uint64)
         self._context = Sparse(np.zeros(2, np.int64), np.empty(_MOST, np.uint64), np.empty(_MOST))
@@ -71,6 +74,7 @@ class WideSingle:
             count,
             self._scores,
             self._choices,
+            compiled=self._kernels,
         )
         arms = [listed_id(text, found, line) for line in self._choices.arms[:slots].tolist()]
         records = {arm: Raw(record) for arm, record in scorer.records(arms).items()}

@@ -1,5 +1,7 @@
 """Deciding from the wide model's weights, for every bucket and with true propensities."""
 
+from typing import Any
+
 import numpy as np
 
 from banditstream.arrays import Floats, Hashes
@@ -14,6 +16,7 @@ from banditstream.model.wide.weights import Weights
 EXPLORATION = 0.6  # alpha, in standard deviations of the log-odds
 CAUTION = 300.0  # rewards after which a model that started from the site's order explores half as much
 
+KERNELS = wide.score, kernels.decide_scored
 _NOT_SERVED = np.empty(0)
 
 
@@ -23,8 +26,10 @@ def exploration(spec: WideSpec, weights: Weights) -> float:
         return 0.0
     if spec.alpha is not None:
         return spec.alpha
+    if not weights.trust:
+        return EXPLORATION
     rewards = float(weights.books[wide.SUM] / weights.books[wide.DISPERSION])
-    return EXPLORATION * (rewards / (rewards + CAUTION) if weights.trust else 1.0)
+    return EXPLORATION * (rewards / (rewards + CAUTION))
 
 
 class WideChooser:
@@ -77,13 +82,15 @@ class WideChooser:
         scores: Floats,
         choices: Choices,
         served: Floats = _NOT_SERVED,
+        compiled: tuple[Any, Any] = KERNELS,
     ) -> None:
         """As `decide`, into arrays that may be larger than needed. No request has over `longest` offers."""
+        score, decide_scored = compiled
         if longest > self._scratch.shape[1]:
             self._scratch = np.empty((9, -(-longest // WIDTH) * WIDTH))
         self._rule.information[0] = weights.books.item(wide.INFORMATION) * self.crowd
-        wide.score(weights.books, weights.table, weights.trust, users, contexts, offers, self.work, scores)
-        kernels.decide_scored(
+        score(weights.books, weights.table, weights.trust, users, contexts, offers, self.work, scores)
+        decide_scored(
             scores,
             exploration(self._spec, weights),
             offers.starts,

@@ -84,7 +84,7 @@ class Weights:
     @property
     def trust(self) -> float:
         """Fixed by the first outcome, since all that is learned is relative to it."""
-        return float(self.books[k.TRUST]) if self.books[k.OUTCOMES] else self.rule.trust
+        return self.books.item(k.TRUST) if self.books.item(k.OUTCOMES) else self.rule.trust
 
     def score(self, users: Hashes, contexts: Sparse, offers: Offers, work: k.Work) -> Floats:
         """Three rows: see `kernels.score`."""

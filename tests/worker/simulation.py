@@ -242,6 +242,10 @@ class Simulation:
             fields |= {"split": [0.2, 0.7, 0.1, 0.0], "pool": 1, "pool_size": 4, "model": 0}
             return fields | ({"arm_features": dict.fromkeys(arms)} if "wide" in self.options else {})
 
+        if listed := event.get("candidates"):  # a client logs each once
+            event["candidates"] = [
+                *{each if type(each) is str else each["id"]: each for each in listed}.values()
+            ]
         event |= {"chosen": chosen(), "slot_ids": ["top", "side"]}
         if self.random.random() < 0.2:
             event["deferred"] = True

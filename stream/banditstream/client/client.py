@@ -9,7 +9,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
 import msgspec
+import structlog
 
+from banditstream import log_setup
 from banditstream.client import forks
 from banditstream.client.desk import Decision, Desk
 from banditstream.client.follower import Follower
@@ -40,6 +42,8 @@ class Client:
     ) -> None:
         if not isinstance(settings, Settings):
             settings = load_settings(None if settings is None else os.fspath(settings))
+        if not structlog.is_configured():  # it would write every debug line to the application's output
+            log_setup.configure(settings.log.level)
         self.settings, self._desk = settings, Desk(settings)
         self._policy = PolicyFile(settings) if settings.buckets.deploy_policy else lambda: None
         self._threads: _Threads | None = None  # a child of a fork has none until it is used

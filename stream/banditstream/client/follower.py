@@ -72,6 +72,7 @@ class Follower:
             self._breathe()
             if (pause_s := keeper.step()) and decider.offer is None:
                 self._stop.wait(pause_s)
+                link.partition_counts()  # raises if Kafka has gone, so that a caller does not wait for ever
         arms = ArmsFeed(Waiter(link, self._breathe, time.sleep), decider.pool, self._take)
         if not self.ready:
             arms.sync()

@@ -13,6 +13,7 @@ from banditstream.errors import SettingsError
 from banditstream.settings.sections import Kafka
 
 _Client = TypeVar("_Client")
+_REPEAT_S = 30.0
 _SECRET = re.compile(r"password|secret|passphrase|key\.pem|jaas|oauthbearer\.config")
 
 # The guarantees rest on these, so `[kafka.client]` may not change them.
@@ -55,15 +56,23 @@ def unreachable(kafka: Kafka, error: KafkaException) -> str:
 
 
 class _Relay(logging.Handler):
-    """Passes librdkafka's own log lines to structlog."""
+    """Passes librdkafka's own log lines to structlog. A failure is not repeated at every retry."""
 
     def __init__(self, kafka: Kafka) -> None:
         super().__init__()
         self._kafka = kafka
+        self._warned: set[str] = set()
+        self._until_s = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
+        if "FAIL" in (message := record.getMessage()):
+            if record.created >= self._until_s:
+                self._warned, self._until_s = set(), record.created + _REPEAT_S
+            if (failure := message.partition(" (after ")[0]) in self._warned:
+                return
+            self._warned.add(failure)
         level = logging.WARNING if record.levelno >= logging.WARNING else logging.DEBUG
-        structlog.get_logger().log(level, "librdkafka", detail=redact(self._kafka, record.getMessage()))
+        structlog.get_logger().log(level, "librdkafka", detail=redact(self._kafka, message))
 
 
 def _make(

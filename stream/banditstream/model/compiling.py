@@ -30,7 +30,7 @@ def pinned(kernel: _Function) -> _Function:
 
     Every call must have the types of the first: another would be read as if it were of those.
     """
-    compiled: Any = None if extending.is_jitted(kernel) else kernel  # type: ignore[no-untyped-call]
+    compiled: Any = None if extending.is_jitted(kernel) else kernel
 
     def call(*arguments: Any) -> Any:
         nonlocal compiled

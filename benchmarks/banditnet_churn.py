@@ -26,7 +26,7 @@ def lift(world: World, policy: NetworkPolicy, first: int, last: int) -> float:
         visits = world.visits(start + np.arange(200))
         arms = world.pools(visits)[0]
         truth = world.probabilities(visits, np.tile(arms, (200, 1)))
-        chances = policy.pool_probabilities(visits.contexts, world.arm_ids(arms), world.arm_features(arms))
+        chances = policy.pool_probabilities(visits.contexts, list(map(str, arms)), world.arm_features(arms))
         earned, random = earned + (chances * truth).sum(), random + truth.mean(axis=1).sum()
     return earned / random
 

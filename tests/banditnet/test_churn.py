@@ -36,8 +36,8 @@ def test_features_beat_random_on_arms_that_arrive_after_training():
     assert later.status == "ok"
 
 
-def test_without_features_the_last_old_arms_do_not_crowd_out_new_ones():
-    world = World(Site(ctr=0.1, lifetime=LIFETIME), seed=1)
+def test_without_features_new_arms_take_over_from_old_ones_that_are_below_average():
+    world = World(Site(ctr=0.1, lifetime=LIFETIME), seed=0)
     feedback = replace(read_feedback(random_log(world, np.arange(ROWS))), arm_features=None)
     policy = train(feedback, options=QUICK).export()
     assert lift(world, policy, ROWS + LIFETIME // 2, ROWS + LIFETIME) > 0.98

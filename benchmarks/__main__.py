@@ -13,7 +13,7 @@ for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"
 from benchmarks.harness import OURS  # noqa: E402
 
 DOCS = Path(__file__).parents[1] / "docs"
-SUITES = ("library", "stream", "client", "parts", "logs", "estimators")
+SUITES = ("library", "stream", "client", "serve", "parts", "logs", "estimators")
 
 
 def table(rows):

@@ -1,5 +1,7 @@
-# A trial on one machine, with simulated readers: docker compose -f docker/compose.yml up --build
-# The dashboard is at http://127.0.0.1:8080, and Kafka at 127.0.0.1:9092.
+# A trial on one machine, with simulated readers:
+#   export BANDITSTREAM_SERVE_KEY=$(openssl rand -hex 16)
+#   docker compose -f docker/compose.yml up --build
+# `serve` is at http://127.0.0.1:8000, the dashboard at http://127.0.0.1:8080, and Kafka at 127.0.0.1:9092.
 name: banditstream
 
 x-banditstream: &banditstream
@@ -19,6 +21,7 @@ x-banditstream: &banditstream
     BANDITSTREAM_MODEL_ARM_DIM: "6"
     BANDITSTREAM_BUCKETS_HOLDOUT: "0.1"
     BANDITSTREAM_JOIN_WINDOW_S: "5"
+    BANDITSTREAM_SERVE_KEY: "${BANDITSTREAM_SERVE_KEY:?set it to a random key, as the first lines of compose.yml show}"
 
 services:
   kafka:
@@ -68,6 +71,17 @@ services:
       interval: 10s
       start_period: 180s
 
+  serve:
+    <<: *banditstream
+    command: [serve, --processes, "2"]
+    ports: ["127.0.0.1:8000:8000"]
+    depends_on:
+      topics: { condition: service_completed_successfully }
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/readyz')"]
+      interval: 10s
+      start_period: 180s
+
   sidecar:
     <<: *banditstream
     command: [sidecar]
@@ -81,8 +95,9 @@ services:
 
   readers:
     <<: *banditstream
-    command: [simulate, --rate, "1000"]
+    command: [simulate, --url, "http://serve:8000", --rate, "1000"]
     depends_on:
+      serve: { condition: service_healthy }
       worker: { condition: service_healthy }
 
 volumes:

@@ -1,7 +1,8 @@
-# Workers and a sidecar, against a Kafka cluster that you already run. Before `kubectl apply -f`:
-#   1. push the image to your registry, and put its name in the three `image` lines;
+# Servers, workers and a sidecar, against a Kafka cluster that you already run. Before `kubectl apply -f`:
+#   1. push the image to your registry, and put its name in the four `image` lines;
 #   2. edit the settings below;
 #   3. kubectl create secret generic banditstream-kafka --from-file=username --from-file=password
+#   4. kubectl create secret generic banditstream-serve --from-literal=key=$(openssl rand -hex 16)
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -24,6 +25,10 @@ data:
     [join]
     window_s = 600
     max_memory_mb = 1024
+
+    [serve]
+    processes = 2
+    drain_s = 5  # goes on answering while the Service learns that the pod is leaving
 ---
 apiVersion: batch/v1
 kind: Job
@@ -135,6 +140,89 @@ spec:
   maxUnavailable: 1
   selector:
     matchLabels: { app: banditstream-worker }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: banditstream-serve
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
+  selector:
+    matchLabels: { app: banditstream-serve }
+  template:
+    metadata:
+      labels: { app: banditstream-serve }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
+    spec:
+      terminationGracePeriodSeconds: 60
+      # Service links would add BANDITSTREAM_* variables, and unknown ones are errors.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        seccompProfile: { type: RuntimeDefault }
+      volumes:
+        - { name: settings, configMap: { name: banditstream } }
+        - { name: tmp, emptyDir: { sizeLimit: 256Mi } }
+      containers:
+        - name: serve
+          image: banditstream:0.1.0
+          args: [serve, --config, /etc/banditstream/settings.toml]
+          env:
+            - name: BANDITSTREAM_KAFKA_CLIENT_SASL_USERNAME
+              valueFrom: { secretKeyRef: { name: banditstream-kafka, key: username } }
+            - name: BANDITSTREAM_KAFKA_CLIENT_SASL_PASSWORD
+              valueFrom: { secretKeyRef: { name: banditstream-kafka, key: password } }
+            - name: BANDITSTREAM_SERVE_KEY
+              valueFrom: { secretKeyRef: { name: banditstream-serve, key: key } }
+          volumeMounts:
+            - { name: settings, mountPath: /etc/banditstream, readOnly: true }
+            - { name: tmp, mountPath: /tmp }
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          ports:
+            - { name: http, containerPort: 8000 }
+          startupProbe:
+            httpGet: { path: /healthz, port: http }
+            periodSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: { path: /healthz, port: http }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: { path: /readyz, port: http }
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            # One core for each of serve.processes. A CPU limit would only add latency.
+            requests: { cpu: "2", memory: 1Gi }
+            limits: { memory: 2Gi }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: banditstream-serve
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { app: banditstream-serve }
+---
+# Your pages call http://banditstream-serve:8000, with the key.
+apiVersion: v1
+kind: Service
+metadata:
+  name: banditstream-serve
+spec:
+  selector: { app: banditstream-serve }
+  ports:
+    - { name: http, port: 8000, targetPort: http }
 ---
 apiVersion: apps/v1
 kind: Deployment

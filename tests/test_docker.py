@@ -49,7 +49,7 @@ def test_the_image_is_not_root_and_copies_only_what_the_context_holds():
 def test_compose_publishes_on_loopback_and_its_addresses_agree():
     assert KAFKA["image"] == f"apache/kafka:{broker.KAFKA_VERSION}"
     ports = [port for service in (KAFKA, *SERVICES.values()) for port in service.get("ports", [])]
-    assert len(ports) == 3 and all(port.startswith("127.0.0.1:") for port in ports)
+    assert len(ports) == 4 and all(port.startswith("127.0.0.1:") for port in ports)
     advertised = re.findall(r"://([^,]+)", KAFKA["environment"]["KAFKA_ADVERTISED_LISTENERS"])
     assert KAFKA["ports"][0].rpartition(":")[0] in advertised
     for name, service in SERVICES.items():
@@ -66,7 +66,7 @@ def test_compose_publishes_on_loopback_and_its_addresses_agree():
 def test_the_pods_are_locked_down_and_fit_their_settings(tmp_path):
     (tmp_path / "settings.toml").write_text(SETTINGS_TOML)
     settings = load_settings(tmp_path / "settings.toml", IMAGE_ENV)
-    assert model_spec(settings).context_dim and set(PODS) == {"topics", "worker", "sidecar"}
+    assert model_spec(settings).context_dim and set(PODS) == {"topics", "worker", "serve", "sidecar"}
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     for name, pod in PODS.items():
         (container,) = pod["containers"]
@@ -116,7 +116,7 @@ class Container(subprocess.Popen):
             "NUMBA_DEBUG_CACHE": "1",
             "PYTHONUNBUFFERED": "1",
         }
-        for server in ("WORKER", "SIDECAR"):
+        for server in ("WORKER", "SERVE", "SIDECAR"):
             here |= {f"BANDITSTREAM_{server}_HOST": "127.0.0.1", f"BANDITSTREAM_{server}_PORT": "0"}
         # Without its capabilities, root obeys file modes too.
         confined = [shutil.which("setpriv"), "--bounding-set=-all", "--inh-caps=-all"] * (os.getuid() == 0)
@@ -128,12 +128,16 @@ class Container(subprocess.Popen):
         self.kill()
         self.wait()
 
+    @property
+    def url(self):
+        found = re.search(r'"url": "(.*?)"', self.log.read_text())
+        return found and found[1]
+
     def get(self, path):
         """The body, or None while the server is not up or not ready."""
         assert self.poll() is None, self.log.read_text()[-3000:]
-        url = re.search(r'"url": "(.*?)"', self.log.read_text())
         try:
-            with urllib.request.urlopen(url[1] + path, timeout=30) as response:
+            with urllib.request.urlopen(self.url + path, timeout=30) as response:
                 return response.read()
         except (TypeError, OSError):
             return None
@@ -155,24 +159,27 @@ def test_the_compose_services_run_without_compiling(image, kafka, tmp_path):
         ours = {
             "BANDITSTREAM_KAFKA_BOOTSTRAP_SERVERS": kafka,
             "BANDITSTREAM_KAFKA_TOPIC_PREFIX": deployment.settings.kafka.topic_prefix,
+            "BANDITSTREAM_SERVE_KEY": "what compose takes from the shell",
         }
 
-        def up(name, replica=0):
-            command, env = SERVICES[name]["command"], SERVICES[name]["environment"] | ours
+        def up(name, replica=0, url=""):
+            command = [word.replace("http://serve:8000", url) for word in SERVICES[name]["command"]]
+            env = SERVICES[name]["environment"] | ours
             return stack.enter_context(Container(image, tmp_path / f"{name}{replica}", command, env))
 
         up("topics").succeeds()
         workers = [up("worker", replica) for replica in range(SERVICES["worker"]["deploy"]["replicas"])]
-        sidecar = up("sidecar")
-        wait_until(lambda: all(each.get("/readyz") for each in (*workers, sidecar)), "healthy services")
-        readers = up("readers")
+        server, sidecar = up("serve"), up("sidecar")
+        services = server, *workers, sidecar
+        wait_until(lambda: all(each.get("/readyz") for each in services), "healthy services")
+        readers = up("readers", url=server.url)
         wait_until(
             lambda: json.loads(sidecar.get("/report"))["buckets"].get("learn", {}).get("clicks"),
             "clicks in the report",
         )
-        for container in (readers, *workers, sidecar):
+        for container in (readers, *services):
             container.succeeds(stop=True)
-        for container in (*workers, sidecar):
+        for container in services:
             log = container.log.read_text()
             assert "data loaded from" in log and not re.findall("data saved to.*", log)
         assert not list(image.rglob("__pycache__"))
@@ -216,12 +223,13 @@ def test_the_pods_run_over_sasl_with_the_documented_acls(image, cluster, tmp_pat
 
         def up(name):
             (spec,) = PODS[name]["containers"]
-            env = {each["name"]: secret[each["valueFrom"]["secretKeyRef"]["key"]] for each in spec["env"]}
+            secrets = secret | {"key": "a random key"}
+            env = {each["name"]: secrets[each["valueFrom"]["secretKeyRef"]["key"]] for each in spec["env"]}
             arguments = [word.replace("/etc/banditstream", str(tmp_path)) for word in spec["args"]]
             return spec, stack.enter_context(Container(image, tmp_path / name, arguments, env | ours))
 
         up("topics")[1].succeeds()
-        for spec, container in [up("worker"), up("sidecar")]:
+        for spec, container in [up("worker"), up("serve"), up("sidecar")]:
             paths = [
                 spec[f"{probe}Probe"]["httpGet"]["path"] for probe in ("startup", "liveness", "readiness")
             ]

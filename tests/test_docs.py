@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -110,8 +110,9 @@ def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     (tmp_path / "banditstream").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m banditstream "$@"\n')
     (tmp_path / "banditstream").chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        worker_port, sidecar_port = (str(probe.getsockname()[1]) for probe in (first, second))
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        worker_port, sidecar_port, serve_port = (str(probe.getsockname()[1]) for probe in probes)
     env = {key: value for key, value in os.environ.items() if not key.startswith("BANDITSTREAM_")}
     env |= {
         "PATH": f"{tmp_path}:{env['PATH']}",
@@ -122,6 +123,7 @@ def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
         ours = {
             "9464": worker_port,
             "8080": sidecar_port,
+            "8000": serve_port,
             "127.0.0.1:9092": kafka,
             "PREFIX=shadow.": f"PREFIX={shadow.settings.kafka.topic_prefix}",
             "PREFIX=live.": f"PREFIX={live.settings.kafka.topic_prefix}",
@@ -140,6 +142,7 @@ def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
         assert shell.wait() == 0, output[-5000:]
         first_decisions = [each for each in live.read("decisions") if each["model"] == 0]
 
+    assert '{"id":"mine","arms":["a' in output
     assert "shadow, on 40,000 rows" in output
     assert "department = [" in output and "Imported 40,000 outcomes of 8 arms" in output
     assert max(decision["propensities"][0] for decision in first_decisions) > 0.8  # cold, it is 1 in 8

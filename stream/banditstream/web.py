@@ -82,8 +82,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.routes = routes
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        name = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"http://{f'[{name}]' if ':' in name else name}:{self.server_address[1]}"
+        self.url = url_of(host, self.server_address[1])
         threading.Thread(target=self.serve_forever, args=(0.1,), name="http", daemon=True).start()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
@@ -92,6 +91,12 @@ class Server(socketserver.ThreadingTCPServer):
     def close(self) -> None:
         self.shutdown()
         self.server_close()
+
+
+def url_of(host: str, port: int) -> str:
+    """Where this machine reaches a server that listens on `host`."""
+    name = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{name}]' if ':' in name else name}:{port}"
 
 
 def serve(routes: Routes, host: str = "127.0.0.1", port: int = 0, ports_to_try: int = 1) -> Server:

@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import subprocess
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -8,6 +9,7 @@ import orjson
 import psutil
 import pytest
 
+from tests import needs
 from tests.deployment import Process, wait_until
 
 
@@ -39,10 +41,10 @@ def running(processes):
 
 
 def test_the_demo_ends_by_itself_with_a_clear_lift(demo):
-    process = demo("--json", "--events", 100_000)
+    process = demo("--json", "--events", 40_000)
     report = orjson.loads(process.finish(300))
     counted = sum(bucket["impressions"] for bucket in report["buckets"].values())
-    assert counted + sum(report["excluded"].values()) == 100_000
+    assert counted + sum(report["excluded"].values()) == 40_000
     assert report["buckets"]["learn"]["low"] > 1
     assert all(text in process.log for text in ("simulated", "keeps nothing", "Try next"))
 
@@ -56,6 +58,9 @@ def test_keep_running_keeps_the_dashboard_live_until_ctrl_c(demo):
             connection.request("GET", "/report")
             return orjson.loads(connection.getresponse().read())["buckets"]["learn"]["impressions"]
 
+    needs.program("curl", "for the line that the demo prints")
+    line = said(process, r"curl http://127\.0\.0\.1:.*")[0]
+    assert len(orjson.loads(subprocess.check_output(line, shell=True))["arms"]) == 1
     wait_until(lambda: learned() > 1000, "more traffic")
     assert "Too little data" in process.output
     family = psutil.Process(process.pid).children()

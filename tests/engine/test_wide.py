@@ -115,7 +115,9 @@ def test_bad_impressions_become_dead_letters_and_spare_the_rest():
         "context must be an object or a list": {"context": "phone"},
         "context must be an object, or a list of numbers": {"context": ["phone"]},
         "context has more than 4,096 values": {"context": {"a": [1] * 5000}},
-        "the pool is empty: publish arms to the arms topic first": {"candidates": ["a"]},
+        "the pool is empty, so there are no candidates: publish arms to the arms topic first": {
+            "candidates": ["a"]
+        },
     }
     good = [impression(name, candidates=[scored(name, 1)]) for name in "xyx"]
     decisions = rig.decide(

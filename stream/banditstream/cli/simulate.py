@@ -31,6 +31,7 @@ _MAX_UNANSWERED = 10_000
     help=f"Visits a second; inf is as fast as the workers answer. [default: {_LIVE_RATE:g}; "
     f"with --out it spaces the timestamps, {_LOGGED_RATE:g}]",
 )
+@click.option("--url", help="Decide and click through this `banditstream serve`, with serve.key.")
 @click.option("--slots", type=click.IntRange(1, 100), default=1, help="Arms shown at each visit.")
 @click.option("--shadow", is_flag=True, help="Show random arms, and report them in `shown`.")
 @click.option(
@@ -62,6 +63,7 @@ _MAX_UNANSWERED = 10_000
 def command(
     count: int | None,
     rate: float | None,
+    url: str | None,
     slots: int,
     shadow: bool,
     click_delay: float | None,
@@ -74,7 +76,7 @@ def command(
     as_json: bool,
     **site_options: Any,
 ) -> None:
-    """Simulated readers, against a broker or written to a log.
+    """Simulated readers, against a broker or `serve`, or written to a log.
 
     They publish articles and visits that fit the settings' features, read the decisions, and click.
     The workers learn from them, so give them a kafka.topic_prefix of their own.
@@ -83,6 +85,7 @@ def command(
     for wrong, cause in (
         (table and site, "--table sets the arms, users and clicks: drop the simulated site's options"),
         (label and not table, "--label needs --table"),
+        (url and (out or shadow), "--url shows what the server decides: drop --out and --shadow"),
         (log_format and not out, "--format needs --out"),
         (math.isnan(rate or 0) or math.isnan(click_delay or 0), "--rate and --click-delay must be numbers"),
     ):
@@ -110,7 +113,7 @@ def command(
     if out and log_format:
         counts = _write(events, out, log_format, count or _LOGGED_EVENTS, rate or _LOGGED_RATE, delay_s)
     else:
-        counts = _send(settings, events, count, rate or _LIVE_RATE, delay_s, shadow)
+        counts = _send(settings, events, count, rate or _LIVE_RATE, delay_s, shadow, url)
     if as_json:
         print_json(counts)
     else:
@@ -135,11 +138,18 @@ def _write(
 
 
 def _send(
-    settings: "Settings", events: "Events", count: int | None, rate: float, delay_s: float, shadow: bool
+    settings: "Settings",
+    events: "Events",
+    count: int | None,
+    rate: float,
+    delay_s: float,
+    shadow: bool,
+    url: str | None,
 ) -> dict[str, int]:
     from dataclasses import asdict
 
     from banditstream.cli._progress import progress_bar
+    from banditstream.simulate.caller import Endpoint
     from banditstream.simulate.readers import Readers
     from banditstream.simulate.traffic import run_readers
 
@@ -154,6 +164,7 @@ def _send(
             events=count or math.inf,
             rate=rate,
             max_unanswered=_MAX_UNANSWERED if math.isinf(rate) else math.inf,
+            endpoint=Endpoint(url, settings.serve.key) if url else None,
             on_step=lambda: advance(readers.counts.decisions),
         )
     return asdict(readers.counts)

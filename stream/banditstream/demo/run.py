@@ -11,14 +11,14 @@ from rich.console import Console
 from rich.live import Live
 
 from banditstream import log_setup
-from banditstream.demo.services import Sidecar, worker_process
-from banditstream.demo.view import INTRODUCTION, NEXT_STEPS, scoreboard
+from banditstream.demo.services import Sidecar, service_process
+from banditstream.demo.view import INTRODUCTION, NEXT_STEPS, curl_line, scoreboard
 from banditstream.errors import BanditStreamError
 from banditstream.kafka.embedded import embedded_broker
 from banditstream.settings import sections
 
-_RATE, _LINGERING_RATE = 10_000.0, 2000.0
-_MAX_UNANSWERED = 2000  # a busy machine slows the readers down, and decisions still come in time
+_RATE, _LINGERING_RATE = 4000.0, 1000.0
+_MAX_UNCOUNTED = 20_000  # the embedded broker keeps little, so readers wait for a worker that is behind
 _REFRESH_S = 0.25
 _STALLED_AFTER_S = 30.0
 
@@ -38,13 +38,19 @@ def run_demo(
     with embedded_broker() as kafka:
         settings = _settings(kafka)
         log_setup.configure(settings.log.level)
-        with worker_process(settings) as serving, closing(Sidecar(settings)) as sidecar:
+        with (
+            service_process("worker", settings) as worker,
+            service_process("server", settings) as server,
+            closing(Sidecar(settings)) as sidecar,
+        ):
             console.print("Starting. The first run takes longer, while the kernels compile.")
-            audience = _Audience(settings, serving, sidecar, stop)
-            while not (serving() and sidecar.url):
+            audience = _Audience(settings, worker, server, sidecar, stop)
+            while not all([worker(), server(), sidecar.url]):
                 if stop.wait(0.05):
                     raise BanditStreamError("stopped before the first visit")
-            console.print(f"Dashboard: [link]{sidecar.url}[/]\n", soft_wrap=True)
+            audience.send(1, _RATE)  # the server now has the articles
+            console.print(f"Dashboard: [link]{sidecar.url}[/]", soft_wrap=True)
+            console.print(curl_line(server()), soft_wrap=True, markup=False, emoji=False)
             report = audience.visit(events, _RATE, console)
             console.print(scoreboard(report, audience.visits, events))
             on_report(report)
@@ -65,6 +71,7 @@ def _settings(kafka: sections.Kafka) -> sections.Settings:
         join=sections.Join(window_s=1.5, grace_s=0.5, max_decision_delay_s=1.25),
         worker=sections.Worker(port=0),
         sidecar=sections.Sidecar(port=0),
+        serve=sections.Serve(port=0),
         log=sections.Logging(level="error"),
     )
 
@@ -73,51 +80,60 @@ class _Audience:
     def __init__(
         self,
         settings: sections.Settings,
-        serving: Callable[[], bool],
+        worker: Callable[[], str],
+        server: Callable[[], str],
         sidecar: Sidecar,
         stop: threading.Event,
     ) -> None:
-        # Imported only now, so that the worker has a head start on its compiling.
-        from banditstream.simulate import World
+        # Imported only now, so that the other processes have a head start on their compiling.
+        from banditstream.simulate import Site, World
         from banditstream.simulate.events import Events
         from banditstream.simulate.readers import Readers
 
-        self._kafka, self._serving, self._sidecar, self._stop = settings.kafka, serving, sidecar, stop
-        self._readers = Readers(Events(World()), settings.join)
+        self._kafka, self._stop = settings.kafka, stop
+        self._worker, self._server, self._sidecar = worker, server, sidecar
+        self._readers = Readers(Events(World(Site(ctr=0.1))), settings.join)
 
     @property
     def visits(self) -> int:
         return self._readers.counts.impressions
 
-    def visit(self, total: int | None, rate: float, console: Console) -> dict[str, Any]:
-        """Send readers until there have been `total`, and return the report that counts them all."""
+    def send(self, total: float, rate: float, on_step: Callable[[], None] = lambda: None) -> None:
+        from banditstream.simulate.caller import Endpoint
         from banditstream.simulate.traffic import run_readers
 
+        run_readers(
+            self._kafka,
+            self._readers,
+            self._stop,
+            events=total,
+            rate=rate,
+            endpoint=Endpoint(self._server()),
+            on_step=on_step,
+        )
+
+    def visit(self, total: int | None, rate: float, console: Console) -> dict[str, Any]:
+        """Send readers until there have been `total`, and return the report that counts them all."""
         report, refreshed = self._sidecar.report(), 0.0
 
         def refresh() -> None:
             nonlocal report, refreshed
             if time.monotonic() - refreshed >= _REFRESH_S:
-                self._serving()
+                self._worker(), self._server()
                 report, refreshed = self._sidecar.report(), time.monotonic()
                 live.update(scoreboard(report, self.visits, total), refresh=True)
 
-        with Live(console=console, auto_refresh=False, transient=True) as live:
-            limit = total or math.inf
-            run_readers(
-                self._kafka,
-                self._readers,
-                self._stop,
-                events=limit,
-                rate=rate,
-                max_unanswered=_MAX_UNANSWERED,
-                on_step=refresh,
-            )
+        def catch_up(uncounted: int) -> None:
+            refresh()
             deadline = time.monotonic() + _STALLED_AFTER_S
-            while (missing := self.visits - _counted(report)) > 0 and not self._stop.wait(0.05):
+            while (missing := self.visits - _counted(report)) > uncounted and not self._stop.wait(0.05):
                 if time.monotonic() > deadline:
                     raise BanditStreamError(f"the sidecar never saw the outcomes of {missing:,} visits")
                 refresh()
+
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            self.send(total or math.inf, rate, lambda: catch_up(_MAX_UNCOUNTED))
+            catch_up(0)
         return report
 
 

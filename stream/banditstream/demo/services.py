@@ -1,4 +1,4 @@
-"""The production worker and sidecar, run in the background for as long as the demo lasts."""
+"""The production worker, server and sidecar, run in the background for as long as the demo lasts."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import orjson
@@ -23,41 +23,49 @@ _SAMPLE_OUTCOME = b'{"id":"e","user":"u","ts":1700000000000,"bucket":"learn","ar
 
 
 @contextmanager
-def worker_process(settings: Settings) -> Iterator[Callable[[], bool]]:
-    """Yields a check that is true once the worker serves, and raises if it has died."""
+def service_process(name: Literal["worker", "server"], settings: Settings) -> Iterator[Callable[[], str]]:
+    """Yields a check that raises if the process has died. Once ready, that gives its URL or its name."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_work, args=(settings, theirs), daemon=True)
-    # Ctrl-C reaches the whole process group. The worker inherits this, and leaves the stopping to us.
+    process = context.Process(target=_work, args=(name, settings, theirs), daemon=True)
+    # Ctrl-C reaches the whole process group. The process inherits this, and leaves the stopping to us.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     process.start()
     signal.signal(signal.SIGINT, handler)
+    said = ""
 
-    def serving() -> bool:
+    def ready() -> str:
+        nonlocal said
         if not process.is_alive():
-            raise BanditStreamError(f"the demo's worker ended with exit code {process.exitcode}")
-        return ours.poll()
+            raise BanditStreamError(f"the demo's {name} ended with exit code {process.exitcode}")
+        said = said or (ours.recv() if ours.poll() else "")
+        return said
 
     try:
-        yield serving
+        yield ready
     finally:
         process.kill()  # the broker is about to vanish, so there is nothing to save
         process.join()
 
 
-def _work(settings: Settings, demo: Connection) -> None:
+def _work(name: str, settings: Settings, demo: Connection) -> None:
     def follow_the_demo() -> None:
         demo.poll(None)  # nothing is ever sent: this returns when the demo's process is gone
         os._exit(1)
 
     threading.Thread(target=follow_the_demo, daemon=True).start()
     log_setup.configure(settings.log.level)
-    from banditstream.worker.service import run_worker
-
     try:
-        run_worker(settings, threading.Event(), on_ready=lambda: demo.send_bytes(b"ready"))
+        if name == "worker":
+            from banditstream.worker.service import run_worker
+
+            run_worker(settings, threading.Event(), on_ready=lambda: demo.send(name))
+        else:
+            from banditstream.serve.service import run_serve
+
+            run_serve(settings, threading.Event(), on_ready=demo.send)
     except BanditStreamError as error:
-        sys.exit(f"Worker: {error}")
+        sys.exit(f"{name.title()}: {error}")
 
 
 class Sidecar:

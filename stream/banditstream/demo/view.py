@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 INTRODUCTION = """\
-A worker picks 1 of 20 articles for each visit, and learns from the clicks.
+A server picks 1 of 20 articles for each visit. A worker learns from the clicks.
 The readers are [bold]simulated[/]. The broker is embedded, and [bold]keeps nothing[/].
 """
 NEXT_STEPS = """
@@ -15,11 +15,16 @@ NEXT_STEPS = """
   Explore the dashboard     banditstream demo --keep-running
   Make a log of traffic     banditstream simulate --out day.gz
   Test a policy on it       banditstream evaluate day.gz --policy linucb
-  Use your own Kafka        banditstream topics create, worker and sidecar,
-                            each with --config settings.toml (see the README)"""
+  Use your own Kafka        banditstream topics create, worker, serve and
+                            sidecar, each with --config (see the README)"""
 
 _MEANINGS = {"holdout": "random", "learn": "explores", "deploy": "best guess", "control": "own ranking"}
 _BAR_CELLS_PER_UNIT = 7
+
+
+def curl_line(url: str) -> str:
+    body = '{"user": "you", "context": [1, 0.6, 0.1, 0.1, 0.1, 0.1]}'
+    return f"Ask for a decision yourself, while the demo runs:\n  curl {url}/v1/decide -d '{body}'\n"
 
 
 def scoreboard(report: dict[str, Any], visits: int, total: int | None) -> RenderableType:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -22,6 +23,7 @@ REWARD_PATIENCE_MS = 5000  # how long a `Client` tries to store a click
 EARLIEST_MS, _LATEST_MS = 10**11, 10**14  # the years 1973 and 5138
 
 Id = int | Annotated[str, Meta(min_length=1, max_length=256)]
+Reward = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Time = int | float | str
 _Scalar = float | int | str | bool | None
 _Shallow = list[float] | dict[str, _Scalar | list[_Scalar] | dict[str, _Scalar]]
@@ -107,7 +109,7 @@ class Click(Struct, gc=False, omit_defaults=True):
     id: Id
     ts: Time | None = None
     arm: Id | None = None
-    reward: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
+    reward: Reward | None = None
     shown: bool | None = None
     slot: Id | None = None
     activate: bool | None = None
@@ -133,16 +135,16 @@ class _ShallowArm(Arm, gc=False):
 
 
 Event = TypeVar("Event", Impression, Click, Arm)
-_One = TypeVar("_One", bound=Impression | Click | Arm)
-_DECODERS: dict[type, Any] = {
-    kind: msgspec.json.Decoder(kind).decode
-    for kind in (Impression, RawImpression, Request, RawRequest, Click, Arm)
-}
+_One = TypeVar("_One", bound=Struct)
+
+
+@cache
+def _decoder(kind: type) -> Any:
+    return msgspec.json.Decoder(kind).decode
+
+
 # Most events fit these, whose types bound the nesting at no cost. The others are decoded one by one.
-_QUICK_DECODERS: dict[type, Any] = _DECODERS | {
-    Impression: msgspec.json.Decoder(_ShallowImpression).decode,
-    Arm: msgspec.json.Decoder(_ShallowArm).decode,
-}
+_QUICK: dict[type, type] = {Impression: _ShallowImpression, Arm: _ShallowArm}
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NOT_FINITE = re.compile(rb'"(\w{1,64})"\s*:[^":]{0,65536}?\b(NaN|Infinity)\b')
 
@@ -178,7 +180,7 @@ def decode(kind: type[_One], value: bytes | None) -> _One:
             f"the value is too large: {len(value):,} bytes, and the limit is {MAX_EVENT_BYTES:,}"
         )
     try:
-        event: _One = _DECODERS[kind](value)
+        event: _One = _decoder(kind)(value)
     except msgspec.ValidationError as error:
         cause, _, where = str(error).partition(" - at `$.")
         raise InputError(f"{where.rstrip('`')}: {cause}" if where else cause) from None
@@ -238,7 +240,7 @@ class Decoded(Generic[Event]):
         try:
             if (largest := max(map(len, values), default=0)) <= MAX_EVENT_BYTES:
                 self.largest = largest
-                return list(map(_QUICK_DECODERS[kind], values))
+                return list(map(_decoder(_QUICK.get(kind, kind)), values))
         except (TypeError, *_UNREADABLE):
             pass  # go through them one by one, to name each cause
         events, rows = [], []

@@ -127,6 +127,21 @@ class Sidecar(Struct, frozen=True):
     port: Port = 8080
 
 
+class Serve(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: Port = 8000
+    key: str = ""
+    processes: Annotated[int, Meta(ge=1, le=256)] = 1
+    drain_s: Annotated[int, Meta(ge=0, le=600)] = 1
+
+    def __post_init__(self) -> None:
+        if not (self.key.isascii() and self.key.strip().isprintable()):
+            raise ValueError("the key must be one line of ASCII, to fit in a header")
+
+    def __repr__(self) -> str:
+        return f"Serve(host={self.host!r}, port={self.port}, processes={self.processes}, ...)"
+
+
 class Logging(Struct, frozen=True):
     level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -139,4 +154,5 @@ class Settings(Struct, frozen=True):
     join: Join = field(default_factory=Join)
     worker: Worker = field(default_factory=Worker)
     sidecar: Sidecar = field(default_factory=Sidecar)
+    serve: Serve = field(default_factory=Serve)
     log: Logging = field(default_factory=Logging)

@@ -1,10 +1,10 @@
-"""Run simulated readers against a broker."""
+"""Run simulated readers against a broker, or against `serve`."""
 
 import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import orjson
 import structlog
@@ -15,12 +15,13 @@ from banditstream.kafka import clients
 from banditstream.kafka.sender import Sender
 from banditstream.kafka.topics import partitions_of
 from banditstream.settings.sections import Kafka, Role
-from banditstream.simulate.events import retirement
+from banditstream.simulate.caller import Caller, Endpoint
+from banditstream.simulate.events import Record, retirement
 from banditstream.simulate.readers import Readers
 
-_BATCH = 2000
 _WARN_AFTER_S = 10.0
 _GIVE_UP_AFTER_S = 120.0
+_POOL_ARRIVES_S = 10.0  # how long a server may take to hear of the readers' arms
 
 
 def run_readers(
@@ -31,15 +32,17 @@ def run_readers(
     events: float = math.inf,
     rate: float = math.inf,
     max_unanswered: float = math.inf,
+    endpoint: Endpoint | None = None,
     on_step: Callable[[], None] = lambda: None,
 ) -> None:
     """Send `events` impressions at `rate` a second, and return when their clicks are out or `stop` is set.
 
     New readers hold off while `max_unanswered` are waiting for a decision. With no such limit they
-    keep coming through an outage, as real ones do. Raises `ClusterError`.
+    keep coming through an outage, as real ones do. With an `endpoint`, visits and clicks go there, and
+    only the arms go to Kafka. Raises `ClusterError`.
     """
     readers.events.id_prefix = f"{secrets.token_hex(4)}-"  # no run repeats another's ids
-    link, counts = _Link(kafka), readers.counts
+    link, counts = _ServedLink(kafka, Caller(endpoint, stop)) if endpoint else _Link(kafka), readers.counts
     try:
         link.send_pool(readers)
         allowance, stepped = 0.0, time.monotonic()
@@ -49,12 +52,12 @@ def run_readers(
             # Time lost to a stall is made up for at most a second.
             allowance, stepped = min(allowance + rate * max(now - stepped, 1e-9), rate + 1, 1e9), now
             room = max_unanswered - counts.impressions + counts.decisions
-            count = int(min(allowance, room, _BATCH, events - counts.impressions))
+            count = int(min(allowance, room, link.batch, events - counts.impressions))
             if count > 0:
                 link.send("arms", readers.pool_changes(_now_ms()), wait=True)
                 allowance -= link.send("impressions", readers.arrive(count, _now_ms()))
             before = counts.decisions
-            readers.see(link.decisions(0 if count == _BATCH else 0.01), _now_ms())
+            readers.see(link.decisions(0 if count == link.batch else 0.01), _now_ms())
             link.send("clicks", readers.due_clicks(_now_ms()))
             if counts.decisions > before or counts.decisions >= counts.impressions:
                 answered, warned = now, False
@@ -83,6 +86,8 @@ def _now_ms() -> int:
 
 
 class _Link(Sender):
+    batch = 2000  # the most visits in one step
+
     def __init__(self, kafka: Kafka) -> None:
         super().__init__(kafka)
         self._consumer = clients.consumer(
@@ -91,9 +96,7 @@ class _Link(Sender):
 
     def send_pool(self, readers: Readers) -> None:
         """Publish the readers' arms, retire those of earlier runs, and start to follow new decisions."""
-        roles: tuple[Role, ...] = ("arms", "impressions", "clicks", "decisions")
-        partitions = {role: partitions_of(self._consumer, self._kafka, role) for role in roles}
-        simulated = dict(self._arms(partitions["arms"]))
+        simulated = dict(self._arms(partitions_of(self._consumer, self._kafka, "arms")))
         arrivals = readers.pool_changes(_now_ms())
         ours = set(readers.arm_ids)
         if others := sum(mark is False for mark in simulated.values()):
@@ -104,16 +107,21 @@ class _Link(Sender):
             retirement(arm, _now_ms()) for arm, mark in simulated.items() if mark and arm not in ours
         ]
         self.send("arms", arrivals + leftovers, wait=True)
-        for partition in partitions["decisions"]:
-            partition.offset = self._consumer.get_watermark_offsets(partition, timeout=30)[1]
-        self._consumer.assign(partitions["decisions"])
+        self._follow_decisions()
 
     def decisions(self, wait_s: float) -> list[bytes]:
-        messages = self._consumer.consume(2 * _BATCH, wait_s)
+        messages = self._consumer.consume(2 * self.batch, wait_s)
         return [value for message in messages if not _is_notice(message) and (value := message.value())]
 
     def close(self) -> None:
         self._consumer.close()
+
+    def _follow_decisions(self) -> None:
+        roles: tuple[Role, ...] = ("impressions", "clicks", "decisions")
+        *_, partitions = (partitions_of(self._consumer, self._kafka, role) for role in roles)
+        for partition in partitions:
+            partition.offset = self._consumer.get_watermark_offsets(partition, timeout=30)[1]
+        self._consumer.assign(partitions)
 
     def _arms(self, partitions: list[TopicPartition]) -> Iterator[tuple[str, bool | None]]:
         """Each record's arm, and whether it is simulated; None when it leaves the pool."""
@@ -131,6 +139,39 @@ class _Link(Sender):
             except (orjson.JSONDecodeError, AttributeError):
                 continue  # the worker reports it as a dead letter
             yield (message.key() or b"").decode(errors="replace"), mark
+
+
+class _ServedLink(_Link):
+    batch = 128  # they share one time, so the last must not wait long for a connection
+
+    def __init__(self, kafka: Kafka, caller: Caller) -> None:
+        super().__init__(kafka)
+        self._caller = caller
+        self._decisions: list[bytes] = []
+
+    def send(self, role: Role, records: Iterable[Record], wait: bool = False) -> int:
+        if role == "arms":
+            return super().send(role, records, wait)
+        bodies = [value for _, value in records]
+        if role == "clicks":
+            self._caller.post(b"/v1/reward", bodies)
+        else:
+            start = b'{"ts":%d,' % _now_ms()  # an answer is a decision without its time
+            answers = self._caller.post(b"/v1/decide", bodies, _POOL_ARRIVES_S)
+            self._decisions += [start + answer[1:] for answer in answers if answer]
+        return len(bodies)
+
+    def decisions(self, wait_s: float) -> list[bytes]:
+        decisions, self._decisions = self._decisions, []
+        time.sleep(wait_s)
+        return decisions
+
+    def close(self) -> None:
+        self._caller.close()
+        super().close()
+
+    def _follow_decisions(self) -> None:
+        self._consumer.unassign()
 
 
 def _is_notice(message: Message) -> bool:

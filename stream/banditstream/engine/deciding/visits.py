@@ -30,7 +30,7 @@ class Visits(ABC):
         if pool.edits != self._pool_edits:
             cause = "none of the candidates is in the pool"
             if not pool.size:
-                cause = "the pool is empty: publish arms to the arms topic first"
+                cause = "the pool is empty, so there are no candidates: publish arms to the arms topic first"
             self.stranded, self._pool_edits = dict.fromkeys(self._find(pool), cause), pool.edits
             for at in self.logged if self.stranded else ():
                 self.stranded.pop(at, None)

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from banditstream.errors import InputError
+from banditstream.features.namespaces import from_namespaces
 from banditstream.features.values import label
 from banditstream.formats.events import Time, parse_time
 from banditstream.offline.logs.actions import Action, ActionsLog, Event
@@ -97,7 +98,7 @@ def _event(number: int, line: _Line, oddities: Counter[str]) -> Event | None:
     }
     return Event(
         line=number,
-        context=_features(shared),
+        context=from_namespaces(shared),
         actions=[_action(bytes(listed[at - 1])) if listed else Action(str(at), "", {}) for at in places],
         shown=places.index(shown),
         reward=0 - cost,
@@ -120,35 +121,8 @@ def _action(text: bytes) -> Action:
     own = fields.pop("i") if isinstance(fields.get("i"), dict) and "id" in fields["i"] else {}
     names = (fields.get("_tag"), own.get("id"), fields.get("_id"), fields.get("id"))
     name = next((label(each) for each in names if isinstance(each, str | int) and each != ""), None)
-    features = _features(fields | {"i": {k: v for k, v in own.items() if k not in ("id", "constant")}})
+    features = from_namespaces(fields | {"i": {k: v for k, v in own.items() if k not in ("id", "constant")}})
     return Action(name, " ".join(sorted(_labels(features))), features)
-
-
-def _features(fields: dict[str, Any]) -> dict[str, Any]:
-    """As Vowpal Wabbit reads them: a name from _ on is none, and a list of objects is one namespace."""
-    features: dict[str, Any] = {}
-    for key, value in fields.items():
-        if key == "_text" and isinstance(value, str):
-            features |= dict.fromkeys(value.split(), 1)
-        elif not key.startswith("_"):
-            if isinstance(value, list) and not all(isinstance(item, str) for item in value):
-                value = _merged(value)
-            if (value := _features(value) if isinstance(value, dict) else value) not in ({}, [], None):
-                features[key] = value
-    return features
-
-
-def _merged(items: list[Any]) -> dict[str, Any]:
-    """The objects' fields together, and other items, such as a vector's numbers, by their places."""
-    merged: dict[str, Any] = {}
-    for place, item in enumerate(items):
-        for key, value in item.items() if isinstance(item, dict) else [(str(place), item)]:
-            if isinstance(value, dict) and isinstance(merged.get(key), dict):
-                value = _merged([merged[key], value])
-            elif isinstance(value, str) and isinstance(merged.get(key), str | list):
-                value = [*_listed(merged[key]), value]
-            merged[key] = value
-    return merged
 
 
 def _labels(features: dict[str, Any]) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""`banditstream serve`: a `Client` behind HTTP."""

@@ -17,6 +17,7 @@ def compile_kernels() -> None:
     from banditstream.worker.warm_up import warm_up
 
     warm_up(parse_settings({"model": {"context_dim": 2, "arm_dim": 2}}))
+    warm_up(parse_settings({}))
     tally = Tally()
     tally.add([b'{"id":"e","user":"u","ts":1700000000000,"bucket":"learn","arms":["a"],"rewards":[1.0]}'])
     tally.report()

@@ -191,6 +191,16 @@ def test_a_decision_is_explained_by_the_names_in_its_json():
     assert wide_report(rig.alone.journal, [])["features"] == []
 
 
+def test_a_large_pool_is_offered_to_a_few_visits_at_a_time_with_the_same_result(monkeypatch):
+    def decided():
+        listed = [{}, {"candidates": ["unknown", scored("new", 1), 3]}, {"slots": 3}]
+        return wide(range(20)).decide(*(impression(n, **listed[n % 3]) for n in range(30)))
+
+    together = decided()
+    monkeypatch.setattr("banditstream.engine.deciding.wide._OFFERS_AT_ONCE", 90)
+    assert decided() == together and [len(each["arms"]) for each in together] == [1, 1, 3] * 10
+
+
 def test_lessons_fit_in_records_however_large_the_events(monkeypatch):
     sent, closed = [], teaching.closed
     monkeypatch.setattr(teaching, "closed", lambda *args: sent.extend(made := closed(*args)) or made)

@@ -23,7 +23,7 @@ from banditstream.model.wide.rows import Offers, Sparse
 
 _HASH, _START, _COUNT = range(3)  # the columns of the index
 _RETIRED = -1  # in place of a count
-_OBJECT, _NULL = b"{n"
+_OBJECT = ord("{")
 _U = np.uint64
 _LISTED = np.zeros(1, np.bool_)
 
@@ -105,9 +105,9 @@ class Catalogue:
     def restore_retired(self, arms: Hashes) -> None:
         self._enter(np.column_stack([arms.view(np.int64), np.full((len(arms), 2), _RETIRED)]))
 
-    def join(self, listed: Listed) -> Joined:
-        """A request with null in place of its candidates is offered every live arm."""
-        whole_pool = listed.source.starting_with(_NULL)
+    def join(self, listed: Listed, fill: bool = True) -> Joined:
+        """With `fill`, a request that has null in place of its candidates is offered every live arm."""
+        whole_pool = listed.unlisted() if fill else []
         ids, pool = self._sorted() if len(whole_pool) else ([], listed.starts[:0])
         everything = np.zeros(len(listed.starts) - 1, np.bool_)
         everything[whole_pool] = True

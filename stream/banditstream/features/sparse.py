@@ -91,6 +91,19 @@ class Listed(NamedTuple):
     keys: Hashes
     values: Floats
 
+    def unlisted(self) -> list[int]:
+        """The requests that have null in place of a list."""
+        return self.source.starting_with(ord("n"))
+
+    def between(self, first: int, last: int) -> "Listed":
+        source, starts = (
+            self.source._replace(starts=self.source.starts[first : last + 1]),
+            self.starts[first : last + 1],
+        )
+        return self._replace(
+            source=source, starts=starts - starts[0], found=self.found[starts[0] : starts[-1]]
+        )
+
 
 def encode_contexts(rows: Values) -> tuple[Sparse, dict[int, str]]:
     """The features of each row, and the cause for each row that has none because it is not usable."""

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from banditstream.arrays import Ints
+from banditstream.arrays import Hashes, Ints
 from banditstream.engine.deciding.scorer import Chosen, Offer
 from banditstream.engine.deciding.visits import Visits
 from banditstream.engine.pool import Pool
@@ -20,13 +20,16 @@ from banditstream.formats.text import Text
 from banditstream.inference import NetworkPolicy
 from banditstream.model import spec
 from banditstream.model.wide.chooser import WideChooser
+from banditstream.model.wide.rows import Sparse
 
 _encode = msgspec.json.Encoder().encode
 _LIST = ord("[")
+_OFFERS_AT_ONCE = 200_000
 
 
 class WideVisits(Visits):
-    joined: Joined
+    joined: Joined  # the candidates of those that list any
+    unlisted: list[int]  # the others
 
     def __init__(self, batch: Arrivals[Impression]) -> None:
         super().__init__(batch)
@@ -49,9 +52,14 @@ class WideVisits(Visits):
 
     def _find(self, pool: Pool) -> list[int]:
         assert pool.descriptions is not None
-        self._pool, self.joined = pool, pool.descriptions.catalogue().join(self.listed)
-        self.unknown, starts = self.joined.unknown, self.joined.offers.starts
-        return list((starts[1:] == starts[:-1]).nonzero()[0].tolist())
+        self._pool, self.joined = pool, pool.descriptions.catalogue().join(self.listed, fill=False)
+        self.unknown, self.unlisted, starts = (
+            self.joined.unknown,
+            self.listed.unlisted(),
+            self.joined.offers.starts,
+        )
+        bare = (starts[1:] == starts[:-1]).nonzero()[0].tolist()
+        return sorted(set(bare).difference(self.unlisted if pool.size else ()))
 
     def _follow(self, kept: Ints) -> None:
         self._encode()
@@ -82,10 +90,28 @@ class WideScorer:
     def choose(
         self, visits: WideVisits, asked: spec.Visits, users: Text, policy: NetworkPolicy | None
     ) -> Chosen:
-        offers, keys = visits.joined.offers, user_keys(users).view(np.uint64)
+        keys, count = user_keys(users).view(np.uint64), len(asked.slots)
+        if not visits.unlisted:
+            return self._choose(keys, visits.features, visits.joined, asked)
+        # Each is offered the whole pool, so only a few at a time fit in memory.
+        catalogue, parts = self.descriptions.catalogue(), []
+        step = max(1, _OFFERS_AT_ONCE // (len(catalogue) + 1))
+        for rows in np.split(np.arange(count), range(step, count, step)):
+            joined = catalogue.join(visits.listed.between(rows[0], rows[-1] + 1))
+            some = spec.Visits(asked.buckets[rows], asked.keys[rows], asked.slots[rows], asked.counted[rows])
+            parts.append(self._choose(keys[rows], visits.features.take(rows), joined, some))
+        ids = [arm for part in parts for arm in part.ids]
+        starts, odds = (
+            text.join_starts([part.starts for part in parts]),
+            [part.propensities for part in parts],
+        )
+        return Chosen(starts, ids, np.arange(len(ids)), np.concatenate(odds))
+
+    def _choose(self, users: Hashes, contexts: Sparse, joined: Joined, asked: spec.Visits) -> Chosen:
+        offers = joined.offers
         asked = asked._replace(slots=np.minimum(asked.slots, offers.starts[1:] - offers.starts[:-1]))
-        starts, chosen, propensities = self.chooser.decide(self.weights, keys, visits.features, offers, asked)
-        return Chosen(starts, visits.joined.ids(chosen), np.arange(len(chosen)), propensities)
+        starts, chosen, propensities = self.chooser.decide(self.weights, users, contexts, offers, asked)
+        return Chosen(starts, joined.ids(chosen), np.arange(len(chosen)), propensities)
 
     def notes(self, visits: WideVisits, shown: Chosen) -> Text:
         """The shown arms' records are logged too, since they may change before the window closes."""

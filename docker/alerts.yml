@@ -1,4 +1,4 @@
-# Example Prometheus alert rules. They expect the scrape jobs banditstream-sidecar and banditstream-worker.
+# Example Prometheus alert rules. They work whatever the scrape jobs are called.
 # Load them with `rule_files: [alerts.yml]`. docs/sidecar.md says what to do about each sidecar alarm.
 groups:
   - name: banditstream-sidecar
@@ -56,7 +56,7 @@ groups:
         annotations:
           summary: Something is writing records that are not outcomes to the outcomes topic.
       - alert: BanditSidecarDown
-        expr: absent(up{job="banditstream-sidecar"} == 1)
+        expr: absent(banditstream_sidecar_alarm)
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -71,7 +71,9 @@ groups:
         annotations:
           summary: No worker is making decisions.
       - alert: BanditWorkerDown
-        expr: up{job="banditstream-worker"} == 0 or banditstream_worker_ready == 0
+        expr: >
+          banditstream_worker_ready == 0
+          or (up == 0 and on (job, instance) last_over_time(banditstream_worker_ready[1d]))
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -186,7 +186,11 @@ class Cluster:
             listeners += f",SASL_SSL://{HOST}:{self._secure_ports[node]}"
             login = "org.apache.kafka.common.security.plain.PlainLoginModule"
             security = {
-                "sasl.enabled.mechanisms": "PLAIN",
+                "sasl.enabled.mechanisms": "PLAIN,OAUTHBEARER",  # the second takes unsigned tokens
+                "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": (
+                    "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "
+                    'unsecuredLoginStringClaim_sub="broker";'
+                ),
                 "listener.name.sasl_ssl.plain.sasl.jaas.config": (
                     f'{login} required user_tester="{self.password}";'
                 ),

@@ -72,7 +72,7 @@ def test_two_roles_cannot_share_a_topic():
 
 def test_ctrl_c_does_not_wait_for_a_broker_that_is_gone(tmp_path):
     program = "from banditstream import cli, kafka; import banditstream.kafka.topics; "
-    program += "kafka.topics._ANSWER_S = 3000; cli.main()"
+    program += "kafka.topics.ANSWER_S = 3000; cli.main()"
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(120)
         config = Deployment(f"127.0.0.1:{listener.getsockname()[1]}", tmp_path).config

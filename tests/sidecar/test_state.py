@@ -131,3 +131,4 @@ def test_the_example_alert_rules_cover_every_alarm_and_use_real_metrics(state):
     )
     assert set(re.findall(r"banditstream_worker_\w+", rules)) <= set(worker_metrics)
     assert set(re.findall(r'name="(\w+)"', rules)) == set(ALARMS)
+    assert "job=" not in rules  # scraping by the manifest's annotations gives the jobs other names

@@ -5,6 +5,7 @@ import signal
 import pytest
 from confluent_kafka.admin import NewTopic
 
+from banditstream.kafka import topics
 from tests.worker.live import Site, get, metrics, refusal
 
 
@@ -33,9 +34,33 @@ def test_tls_with_sasl_works_and_no_password_is_shown(brokers, tmp_path):
         assert brokers.password not in shown and wrong not in shown
 
 
+TOKENS = """
+import base64, time
+
+def token(_):
+    parts = '{"alg":"none"}', '{"sub":"tester","iat":1000000000,"exp":4000000000}'
+    text = "".join(base64.urlsafe_b64encode(part.encode()).decode().rstrip("=") + "." for part in parts)
+    return text, time.time() + 3600
+"""
+
+
+def test_a_named_function_gives_oauth_tokens(brokers, tmp_path, monkeypatch):
+    (tmp_path / "made_up_tokens.py").write_text(TOKENS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    client = {key: brokers.secure_client[key] for key in ("security.protocol", "ssl.ca.location")}
+    client |= {"sasl.mechanism": "OAUTHBEARER", "oauth_cb": "made_up_tokens:token"}
+    with Site(brokers.secure_address, tmp_path, client=client, log={"level": "debug"}) as site:
+        worker = site.ready_worker()
+        site.visit(200)
+        assert site.check()["rewarded"]
+        assert "eyJhbGci" not in worker.stop() + worker.log
+
+
 def test_the_coordinator_dies_mid_transaction_and_takes_the_clicks_topic_with_it(brokers, tmp_path):
     with Site(brokers.address, tmp_path, join={"max_decision_delay_s": float("inf")}) as site:
         site.ready_worker().stop()
+        (tmp_path / "second").mkdir()
         group = site.settings.kafka.group
         node = site.admin.describe_consumer_groups([group])[group].result().coordinator.id
         site.configure(kafka={"topics": {"clicks": "clicks-on-one-broker"}})
@@ -47,6 +72,10 @@ def test_the_coordinator_dies_mid_transaction_and_takes_the_clicks_topic_with_it
         brokers.kill(node)
         try:
             worker.send_signal(signal.SIGCONT)
+            site.wait(lambda: len(site.admin.list_topics(timeout=30).brokers) == 2, "two live brokers")
+            with Site(brokers.address, tmp_path / "second") as second:  # no weaker for being made now
+                found = topics.inspect_topics(second.settings.kafka)
+                assert {(each.replicas, each.config["min.insync.replicas"]) for each in found} == {(3, "2")}
 
             def resolved():
                 # The transaction may outlast the change of coordinator or time out. If it times out, the

@@ -12,10 +12,10 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.cimpl import NewTopic
 
 from banditstream.errors import ClusterError
 from banditstream.kafka import clients
+from banditstream.kafka.brokers import Brokers
 from banditstream.kafka.outcomes import TIMEOUT_S, as_outage, read_all
 from banditstream.kafka.topics import wanted_config
 from banditstream.settings import Settings
@@ -107,17 +107,17 @@ class Checkpoints:
             cluster = consumer.list_topics(self._topic, TIMEOUT_S)
             error = cluster.topics[self._topic].error
             if error and error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
-                self._create_topic(min(3, len(cluster.brokers)))
+                self._create_topic()
                 return False
             if error:
                 raise KafkaException(error)
             return consumer.get_watermark_offsets(TopicPartition(self._topic, 0), TIMEOUT_S)[1] > 0
 
-    def _create_topic(self, replicas: int) -> None:
+    def _create_topic(self) -> None:
         admin = clients.admin(self._kafka)
-        topic = NewTopic(self._topic, 1, replicas, config=wanted_config(self._settings, "sidecar"))
         try:
-            admin.create_topics([topic], request_timeout=2 * _WAIT_S)[self._topic].result()
+            brokers = Brokers(admin, admin.list_topics(timeout=_WAIT_S))
+            brokers.create(self._topic, 1, wanted_config(self._settings, "sidecar"))
         except KafkaException as error:
             refusals = KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED
             if error.args[0].code() not in (*refusals, KafkaError.POLICY_VIOLATION):

@@ -1,6 +1,7 @@
 """Make librdkafka clients from the settings, and keep their secrets out of logs and errors."""
 
 import logging
+import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -75,6 +76,21 @@ class _Relay(logging.Handler):
         structlog.get_logger().log(level, "librdkafka", detail=redact(self._kafka, message))
 
 
+def _value(key: str, text: str) -> Any:
+    """A callback, such as `oauth_cb`, is given by its name."""
+    if not key.endswith("_cb"):
+        return text
+    try:
+        found = pkgutil.resolve_name(text)
+    except (ImportError, AttributeError, ValueError):
+        found = None
+    if not callable(found):  # the text is not shown: it may be the token itself
+        raise SettingsError(
+            f'kafka.client: {key} must name a function that can be imported, as "module:name"'
+        )
+    return found
+
+
 def _make(
     kind: Callable[[dict[str, Any]], _Client],
     kafka: Kafka,
@@ -98,7 +114,7 @@ def _make(
             {
                 **common,
                 **defaults,
-                **kafka.client,
+                **{key: _value(key, text) for key, text in kafka.client.items()},
                 **(fixed or {}),
                 "bootstrap.servers": kafka.bootstrap_servers,
             }
@@ -111,6 +127,7 @@ def consumer(kafka: Kafka, fixed: Mapping[str, Any] | None = None) -> Consumer:
     """A consumer of committed records that commits nothing by itself. `fixed` overrides everything."""
     defaults = {
         "group.id": f"{kafka.group}.reader",
+        "group.protocol": "classic",
         "enable.auto.commit": False,
         "enable.auto.offset.store": False,
         "isolation.level": "read_committed",
@@ -141,4 +158,5 @@ def producer(kafka: Kafka, fixed: Mapping[str, Any] | None = None) -> Producer:
 
 
 def admin(kafka: Kafka) -> AdminClient:
-    return _make(AdminClient, kafka, {}, None)
+    # It never asks again about a partition that it remembers to have no leader, so it must forget soon.
+    return _make(AdminClient, kafka, {"metadata.max.age.ms": 3000}, None)

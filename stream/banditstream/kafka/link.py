@@ -112,7 +112,6 @@ class KafkaLink:
         self._transactions.connect()
         fixed = {
             "group.id": self._kafka.group,
-            "group.protocol": "classic",
             # Workers of 0.1.0 ask for "range", so the broker never lets the two kinds work at once.
             "partition.assignment.strategy": "roundrobin",
         }

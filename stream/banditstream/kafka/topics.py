@@ -6,17 +6,12 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, get_args
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import (  # type: ignore[attr-defined]
-    AdminClient,
-    ClusterMetadata,
-    ConfigResource,
-    ResourceType,
-)
-from confluent_kafka.cimpl import NewTopic
+from confluent_kafka.admin import AdminClient, ClusterMetadata  # type: ignore[attr-defined]
 
 from banditstream.errors import ClusterError, SettingsError
 from banditstream.formats.records import LARGE_BYTES, STOCK_BYTES
 from banditstream.kafka import clients
+from banditstream.kafka.brokers import ANSWER_S, Brokers, config_of
 from banditstream.settings.sections import Kafka, Role, Settings
 
 DEFAULT_PARTITIONS = 12
@@ -25,7 +20,8 @@ PARTITIONED: tuple[Role, ...] = ("impressions", "clicks", "decisions", "outcomes
 _STATE: tuple[Role, ...] = ("arms", "model", "decisions", "relay", "lessons")  # a restore reads these
 _OUTPUTS: tuple[Role, ...] = ("decisions", "outcomes", "dead_letters", "relay")  # these repeat users' events
 
-_ANSWER_S, _TIMEOUT_S = 10.0, 30.0
+_TIMEOUT_S = 30.0
+_UNCLEAN = "unclean.leader.election.enable"
 _DAY_MS = 86_400_000
 
 
@@ -47,7 +43,7 @@ def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
     # Only closed segments are compacted, and a restore reads all the rest.
     state = {
         "cleanup.policy": "compact",
-        "segment.bytes": 2 * LARGE_BYTES,
+        "segment.bytes": 64 << 20,
         "segment.ms": 60_000,
         "min.cleanable.dirty.ratio": 0.1,
         "min.compaction.lag.ms": 0,
@@ -68,7 +64,7 @@ def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
         "sidecar": state,
         "dead_letters": {"cleanup.policy": "delete", "max.message.bytes": LARGE_BYTES},
     }
-    return {key: str(value) for key, value in configs[role].items()}
+    return {key: str(value) for key, value in configs[role].items()} | {_UNCLEAN: "false"}
 
 
 def create_topics(settings: Settings, partitions: int | None = None) -> list[str]:
@@ -89,24 +85,14 @@ def create_topics(settings: Settings, partitions: int | None = None) -> list[str
         }
         existing = [counts[role] for role in PARTITIONED if role in counts]
         count = counts.get("decisions") or partitions or (existing[0] if existing else DEFAULT_PARTITIONS)
-        replicas = min(len(cluster.brokers), 3)
-        durability = {"min.insync.replicas": "2" if replicas == 3 else "1"}
-        missing = [
-            NewTopic(
-                name,
-                num_partitions=count if role in PARTITIONED else 1,
-                replication_factor=replicas,
-                config=wanted_config(settings, role) | durability,
-            )
-            for role, name in names.items()
-            if name not in cluster.topics
-        ]
-        created = []
-        for name, future in (admin.create_topics(missing) if missing else {}).items():
+        brokers, created = Brokers(admin, cluster), []
+        missing = {role: name for role, name in names.items() if name not in cluster.topics}
+        _refuse(brokers.problems())
+        for role, name in missing.items():
             with _ignoring(KafkaError.TOPIC_ALREADY_EXISTS):
-                future.result()
+                brokers.create(name, count if role in PARTITIONED else 1, wanted_config(settings, role))
                 created.append(name)
-        _wait_for_leaders(admin, [topic.topic for topic in missing])
+        _wait_for_leaders(admin, missing.values())
     return created
 
 
@@ -121,7 +107,7 @@ def inspect_topics(kafka: Kafka) -> list[Topic]:
                 partitions = cluster.topics[name].partitions.values()
                 replicas = min((len(partition.replicas) for partition in partitions), default=0)
                 with _ignoring(KafkaError.UNKNOWN_TOPIC_OR_PART):  # it is just being deleted
-                    topic = Topic(role, name, len(partitions), replicas, _config(admin, name))
+                    topic = Topic(role, name, len(partitions), replicas, config_of(admin, name))
             topics.append(topic)
     return topics
 
@@ -150,30 +136,30 @@ def check_for_worker(settings: Settings) -> int:
     Where the worker may not read the topics' settings, it goes on and assumes a stock broker's limit.
     """
     kafka = settings.kafka
-    configs = _readable_configs(kafka, dict.fromkeys([*_STATE, *_OUTPUTS]))
+    configs: dict[Role, dict[str, str]] = {}
+    admin = clients.admin(kafka)
+    with suppress(KafkaException):
+        cluster = admin.list_topics(timeout=ANSWER_S)
+        if cluster.controller_id in cluster.brokers:  # the embedded broker has none
+            _refuse(Brokers(admin, cluster).problems())
+            for role in dict.fromkeys([*_STATE, *_OUTPUTS]):
+                with _ignoring(KafkaError.TOPIC_AUTHORIZATION_FAILED):
+                    configs[role] = config_of(admin, kafka.topic(role))
     checked = [Topic(role, kafka.topic(role), 1, 1, configs[role]) for role in _STATE if role in configs]
-    if harms := [harm for topic in checked for harm in _harms(settings, topic)]:
-        raise ClusterError("; ".join(harms))
+    _refuse([harm for topic in checked for harm in _harms(settings, topic)])
     limits = [int(configs.get(role, {}).get("max.message.bytes", STOCK_BYTES)) for role in _OUTPUTS]
     limits.append(int(kafka.client.get("message.max.bytes", LARGE_BYTES)))
     return max(min(limits), STOCK_BYTES)
 
 
-def _config(admin: AdminClient, name: str) -> dict[str, str]:
-    (future,) = admin.describe_configs(
-        [ConfigResource(ResourceType.TOPIC, name)], request_timeout=_ANSWER_S
-    ).values()
-    return {key: str(entry.value) for key, entry in future.result().items()}
+def cluster_problems(kafka: Kafka) -> list[str]:
+    with _admin(kafka, "read the brokers' settings") as (admin, cluster):
+        return Brokers(admin, cluster).problems()
 
 
-def _readable_configs(kafka: Kafka, roles: Iterable[Role]) -> dict[Role, dict[str, str]]:
-    admin, configs = clients.admin(kafka), {}
-    with suppress(KafkaException):
-        cluster = admin.list_topics(kafka.topic("model"), timeout=_ANSWER_S)
-        for role in roles if cluster.controller_id in cluster.brokers else ():  # the embedded broker has none
-            with _ignoring(KafkaError.TOPIC_AUTHORIZATION_FAILED):
-                configs[role] = _config(admin, kafka.topic(role))
-    return configs
+def _refuse(found: list[str]) -> None:
+    if found:
+        raise ClusterError("; ".join(found))
 
 
 def delete_topics(kafka: Kafka) -> None:
@@ -188,7 +174,7 @@ def partitions_of(consumer: Consumer, kafka: Kafka, role: Role) -> list[TopicPar
     """All partitions of one topic. Raises `ClusterError` if it is missing or the cluster does not answer."""
     name = kafka.topic(role)
     try:
-        topic = consumer.list_topics(name, timeout=_ANSWER_S).topics[name]
+        topic = consumer.list_topics(name, timeout=ANSWER_S).topics[name]
     except KafkaException as error:
         consumer.poll(0)
         raise ClusterError(clients.unreachable(kafka, error)) from None
@@ -212,6 +198,8 @@ def _harms(settings: Settings, topic: Topic) -> list[str]:
         harms.append(("retention.ms", "open windows may be gone before a worker restores them"))
     if "max.message.bytes" in wanted and int(topic.config["max.message.bytes"]) < STOCK_BYTES:
         harms.append(("max.message.bytes", "a large record would stop its writer"))
+    if topic.config.get(_UNCLEAN) == "true":
+        harms.append((_UNCLEAN, "a broker's failure may lose committed records"))
     return [
         f"{topic.name} has {key}={topic.config[key]}, so {harm}: set {key}={wanted[key]}"
         for key, harm in harms
@@ -223,8 +211,8 @@ def _admin(kafka: Kafka, purpose: str) -> Iterator[tuple[AdminClient, ClusterMet
     admin = clients.admin(kafka)
     try:
         # Ctrl-C ends the wait for a future, but not `list_topics`, so a future finds out who answers.
-        admin.describe_cluster(request_timeout=_ANSWER_S).result()
-        cluster = admin.list_topics(timeout=_ANSWER_S)
+        admin.describe_cluster(request_timeout=ANSWER_S).result()
+        cluster = admin.list_topics(timeout=ANSWER_S)
     except KafkaException as error:
         admin.poll(0)  # logs librdkafka's reason, such as a refused password
         raise ClusterError(clients.unreachable(kafka, error)) from None
@@ -243,7 +231,7 @@ def _ignoring(code: int) -> Iterator[None]:
             raise
 
 
-def _wait_for_leaders(admin: AdminClient, names: list[str]) -> None:
+def _wait_for_leaders(admin: AdminClient, names: Iterable[str]) -> None:
     deadline = time.monotonic() + _TIMEOUT_S
     for name in names:
         while True:

@@ -1,10 +1,12 @@
 """Writes records and consumer offsets in one transaction."""
 
+import threading
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -64,9 +66,8 @@ class Transactions:
                 queued_bytes += len(values) * len(values[0] or b"") if values else 0
                 deque(map(producer.produce, repeat(kafka.topic(role)), values, keys, partitions), maxlen=0)
             if positions := [TopicPartition(kafka.topic(each.role), *each[1:]) for each in offsets]:
-                self._retrying(
-                    lambda wait_s: producer.send_offsets_to_transaction(positions, membership, wait_s)
-                )
+                send = partial(producer.send_offsets_to_transaction, positions, membership)
+                self._retrying(partial(_or_give_up, send))
             self._retrying(producer.commit_transaction)
         except Exception as error:
             with suppress(KafkaException):
@@ -100,6 +101,25 @@ class Transactions:
                 if not error.args[0].retriable() or time.monotonic() > deadline or self._stopping():
                     raise
                 time.sleep(0.01)
+
+
+def _or_give_up(call: Callable[[float], None], wait_s: float) -> None:
+    """When a coordinator dies, librdkafka may wait for ever, whatever the timeout."""
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            call(wait_s)
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="offsets", daemon=True)
+    thread.start()
+    thread.join(2 * wait_s)
+    if thread.is_alive():
+        raise Interrupted("a transaction failed: its offsets got no answer")
+    if errors:
+        raise errors[0]
 
 
 def _log(producer: Producer) -> None:

@@ -62,6 +62,7 @@ class Doctor:
         self._check = "connection"
         found = topics.inspect_topics(self._kafka)
         yield Finding("connection", "ok", f"Kafka answers at {self._kafka.bootstrap_servers}")
+        yield from (Finding("connection", "fault", each) for each in topics.cluster_problems(self._kafka))
         yield from self._check_topics(found)
         if not all(topic.partitions for topic in found if topic.role != "sidecar"):
             return
@@ -93,6 +94,11 @@ class Doctor:
             yield Finding("topics", "ok", f"all {len(found)} exist, with fitting settings")
         if fragile := sum(topic.replicas == 1 for topic in found):
             message = f"{fragile} topics have one replica, so a lost disk loses them: use three brokers"
+            yield Finding("topics", "warning", message)
+        if hasty := sum(
+            topic.replicas > 2 and topic.config.get("min.insync.replicas") == "1" for topic in found
+        ):
+            message = f"{hasty} topics accept a write that one replica holds: set min.insync.replicas=2"
             yield Finding("topics", "warning", message)
 
     def _check_group(self, link: Link, partitions: int, shards: int, members: int, stable: bool) -> Finding:

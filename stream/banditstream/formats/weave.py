@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 
 from banditstream.arrays import Bytes, Ints
 from banditstream.formats.text import Text
+from banditstream.kernel_cache import CACHE
 
 _STEP = 32  # bytes copied at a time; every buffer has this many to spare
 _LIST, _BYTES = 0xDD, 0xC6  # MessagePack's marks, each followed by a 32-bit length
@@ -54,7 +55,7 @@ def _typed_copy_step(_: Any, target: Any, to: Any, source: Any, start: Any) -> A
 _copy_step: Any = intrinsic(_typed_copy_step)
 
 
-@njit(cache=True, inline="always")
+@njit(cache=CACHE, inline="always")
 def _append(packed: Bytes, at: int, source: Bytes, start: int, count: int) -> int:
     """What is written past the end is overwritten by the next piece."""
     _copy_step(packed, at, source, start)
@@ -63,7 +64,7 @@ def _append(packed: Bytes, at: int, source: Bytes, start: int, count: int) -> in
     return at + count
 
 
-@njit(cache=True, inline="always")
+@njit(cache=CACHE, inline="always")
 def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
     packed[at] = mark
     for byte in range(4):
@@ -71,7 +72,7 @@ def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
 
 
 # Without numba's runtime, passing an array to a helper costs no reference counting.
-@njit(cache=True, _nrt=False)  # type: ignore[call-overload, untyped-decorator]
+@njit(cache=CACHE, _nrt=False)  # type: ignore[call-overload, untyped-decorator]
 def _weave(source: Bytes, bounds: Ints, starts: Ints, packed: Bytes) -> int:
     """`bounds` divides `source` into the prefixes, the ending and each column's data."""
     columns, rows = len(starts), starts.shape[1] - 1

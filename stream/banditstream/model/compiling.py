@@ -8,6 +8,8 @@ from llvmlite import ir  # type: ignore[import-untyped]
 from numba import extending, njit, typeof, types
 from numba.core import cgutils
 
+from banditstream.kernel_cache import CACHE
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -17,8 +19,8 @@ def _compiler(**options: bool) -> Callable[[_Function], _Function]:
     return cast(Callable[[_Function], _Function], compile_with)
 
 
-entry = _compiler(cache=True)
-background = _compiler(cache=True, nogil=True)  # for work that runs beside a deciding thread
+entry = _compiler(cache=CACHE)
+background = _compiler(cache=CACHE, nogil=True)  # for work that runs beside a deciding thread
 helper = _compiler(no_cpython_wrapper=True)
 inline = _compiler(no_cpython_wrapper=True, forceinline=True)
 # A cast, also for a literal: numba would compile a helper again for each plain one that it is given.

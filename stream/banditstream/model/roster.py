@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from banditstream import frames
 from banditstream.arrays import Ints
 from banditstream.errors import InputError
+from banditstream.kernel_cache import CACHE
 from banditstream.model.checks import listed
 
 Arm = str | int
@@ -39,7 +40,7 @@ def _as_number(arm: Arm) -> Arm:
     return int(arm) if isinstance(arm, str) and _INTEGER.fullmatch(arm) else arm
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _find(
     known: NDArray[np.uint32], table: Ints, wanted: NDArray[np.uint32], found: Ints, insert: bool
 ) -> bool:

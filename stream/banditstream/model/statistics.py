@@ -12,6 +12,7 @@ import numpy as np
 from numba import njit
 
 from banditstream.arrays import Floats, Ints
+from banditstream.kernel_cache import CACHE
 
 COUNT, REWARD, OPEN, SQUARES = range(4)  # outcomes (weighted), Σr, windows still open, Σr²
 _HEAD = 4
@@ -70,7 +71,7 @@ def unpack(row: Floats, context_dim: int) -> tuple[Floats, Floats]:
     return to_squares(row[..., at.gram], context_dim), row[..., at.b]
 
 
-@njit(cache=True, forceinline=True, fastmath={"contract"})
+@njit(cache=CACHE, forceinline=True, fastmath={"contract"})
 def _add_triangle(rows: Floats, row: int, start: int, contexts: Floats, event: int, weight: float) -> None:
     # Unsigned indices spare numba's check for negative ones, which would stop vectorisation.
     at = np.uint64(start)
@@ -81,7 +82,7 @@ def _add_triangle(rows: Floats, row: int, start: int, contexts: Floats, event: i
         at += np.uint64(i + 1)
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@njit(cache=CACHE, nogil=True, fastmath={"contract"})
 def add_outcomes(rows: Floats, index: Ints, contexts: Floats, rewards: Floats, weights: Floats) -> None:
     """`rows[index[i]]` takes in event i."""
     dim = contexts.shape[1]
@@ -97,7 +98,7 @@ def add_outcomes(rows: Floats, index: Ints, contexts: Floats, rewards: Floats, w
         _add_triangle(rows, row, _HEAD + 2 * dim, contexts, event, weight)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=CACHE, nogil=True)
 def add_open(rows: Floats, index: Ints, contexts: Floats, sign: float) -> None:
     """Open (+1) or close (-1) a window for each event. Closing a row's last one leaves exact zeros."""
     dim = contexts.shape[1]
@@ -124,7 +125,7 @@ def decay(rows: Floats, factors: Floats) -> None:
     rows[:, SQUARES : _open_start(rows)] *= factors[:, None]
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=CACHE, nogil=True)
 def add_rows(sums: Floats, index: Ints, rows: Floats) -> None:
     """`sums[index] += rows`, where an index may repeat."""
     for row in range(len(index)):
@@ -132,7 +133,7 @@ def add_rows(sums: Floats, index: Ints, rows: Floats) -> None:
             sums[index[row], column] += rows[row, column]
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _all_usable(values: Floats) -> bool:
     bad = 0
     for i in range(len(values)):

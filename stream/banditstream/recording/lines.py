@@ -16,6 +16,7 @@ from banditstream.formats import text
 from banditstream.formats.events import Id, Time, parse_time
 from banditstream.formats.records import Records
 from banditstream.formats.text import Text
+from banditstream.kernel_cache import CACHE
 
 TS, KEY, LINE = range(3)
 UNUSABLE, UNDATED = -1, 0  # in place of a time
@@ -124,7 +125,7 @@ def _label(rows: Text, first_line: int) -> Lines:
     return lines.take(np.delete(np.arange(lines.size), blank)) if blank else lines
 
 
-@njit(cache=True, inline="always")
+@njit(cache=CACHE, inline="always")
 def _after_string(data: Bytes, at: int, end: int) -> int:
     """From an opening quote to just past the closing one. `end` for one that has escapes or never closes."""
     for step in range(at + 1, end):
@@ -135,7 +136,7 @@ def _after_string(data: Bytes, at: int, end: int) -> int:
     return end
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _scan(data: Bytes, starts: Ints) -> tuple[Ints, Ints]:
     """Each line's `ts`, and where its `id` begins and ends (a byte further, as `Text` has it).
 

@@ -10,6 +10,7 @@ from numba import njit
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.formats.decisions import DEPLOY, HOLDOUT, LEARN
 from banditstream.formats.text import hash_ids
+from banditstream.kernel_cache import CACHE
 from banditstream.sidecar.decode import Columns
 from banditstream.sidecar.stored import Stored
 from banditstream.sidecar.visits import REWARD, SHOWN, Split, share_against
@@ -103,7 +104,7 @@ class ArmTable(Stored):
         return _find(self._index, self.keys, keys)
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _place(index: Ints, known: Hashes, key: np.uint64) -> int:
     """Where the open-addressed index has this key's row, or would have."""
     last = len(index) - 1
@@ -113,13 +114,13 @@ def _place(index: Ints, known: Hashes, key: np.uint64) -> int:
     return int(at)
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _insert(index: Ints, known: Hashes, first: int, last: int) -> None:
     for row in range(first, last):
         index[_place(index, known, known[row])] = row
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _find(index: Ints, known: Hashes, keys: Hashes) -> Ints:
     rows = np.empty(len(keys), np.int64)
     for slot in range(len(keys)):
@@ -127,7 +128,7 @@ def _find(index: Ints, known: Hashes, keys: Hashes) -> Ints:
     return rows
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _add(
     totals: Floats,
     sums: Floats,

@@ -8,6 +8,7 @@ from numba import njit
 
 from banditstream.arrays import Floats, Ints
 from banditstream.formats.decisions import BUCKETS, CONTROL, DEPLOY, HOLDOUT, LEARN
+from banditstream.kernel_cache import CACHE
 from banditstream.sidecar import caps
 from banditstream.sidecar.figures import paired
 from banditstream.sidecar.stored import Stored
@@ -104,7 +105,7 @@ class Periods(Stored):
         return shares
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _add_shown(shown: Floats, periods: Ints, slots: Ints, columns: Ints) -> None:
     first = 0
     for row in range(len(periods)):

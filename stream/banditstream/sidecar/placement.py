@@ -7,6 +7,7 @@ from numba import njit
 
 from banditstream.arrays import Floats, Ints
 from banditstream.formats.decisions import BUCKETS
+from banditstream.kernel_cache import CACHE
 from banditstream.sidecar.arms import MAX_ARMS, ArmTable
 from banditstream.sidecar.caps import RecentCells
 from banditstream.sidecar.decode import Columns
@@ -69,7 +70,7 @@ class Placement(Stored):
         return report | {"unreadable": excluded.pop("unreadable"), "excluded": excluded}
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _add_slots(sums: Floats, buckets: Ints, slots: Ints, places: Ints, rewards: Floats) -> None:
     first = 0
     for row in range(len(buckets)):

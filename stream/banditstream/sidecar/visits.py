@@ -16,6 +16,7 @@ from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
 from banditstream.formats.decisions import BUCKETS, CONTROL, DEPLOY, HOLDOUT, LEARN
 from banditstream.formats.text import Text, hash_ids
+from banditstream.kernel_cache import CACHE
 
 MAX_REWARD = 1e100  # sums of squares stay finite
 RANDOMISED = (HOLDOUT, LEARN, DEPLOY, CONTROL)
@@ -125,7 +126,7 @@ def add(totals: Floats, sums: Floats, periods: Ints, visits: Visits, added: Entr
     _add_entries(sums, periods, visits.users, trust, *added)
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _entries(
     weights: Floats, split_of: Ints, buckets: Ints, rewards: Floats
 ) -> tuple[Ints, Ints, Floats, Floats]:
@@ -144,7 +145,7 @@ def _entries(
     return rows[:at], sides[:at], shown[:at], earned[:at]
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _add_totals(totals: Floats, periods: Ints, buckets: Ints, rewards: Floats, slots: Ints) -> None:
     for row in range(len(buckets)):
         period, bucket = periods[row], buckets[row]
@@ -156,7 +157,7 @@ def _add_totals(totals: Floats, periods: Ints, buckets: Ints, rewards: Floats, s
             totals[period, bucket, KNOWN] += 1
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _add_entries(
     sums: Floats,
     periods: Ints,

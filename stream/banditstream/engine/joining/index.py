@@ -5,6 +5,7 @@ from numba import njit
 
 from banditstream.arrays import Hashes, Ints
 from banditstream.formats.text import Text, hash_ids
+from banditstream.kernel_cache import CACHE
 
 _LOW = np.uint64(0xFFFFFFFF)
 _HIGH = ~_LOW
@@ -62,12 +63,12 @@ def _keys(ids: Text, shards: Ints | int) -> tuple[Hashes, Hashes]:
     return hash_ids(ids, 0x1D5) | np.uint64(1), (hash_ids(ids, 0x2D5) ^ shifted) & _HIGH
 
 
-@njit(cache=True, inline="always")
+@njit(cache=CACHE, inline="always")
 def _home(table: Hashes, second: np.uint64) -> int:
     return int(np.int64(second >> _SHIFT)) & (len(table) - 1)
 
 
-@njit(cache=True, inline="always")
+@njit(cache=CACHE, inline="always")
 def _slot(table: Hashes, first: np.uint64, second: np.uint64) -> int:
     """Where this key is, or the empty slot where it would go."""
     at = _home(table, second)
@@ -76,7 +77,7 @@ def _slot(table: Hashes, first: np.uint64, second: np.uint64) -> int:
     return at
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _claim(table: Hashes, first: Hashes, second: Hashes, shards: Ints, tails: Ints) -> Ints:
     seqs = np.empty(len(first), np.int64)
     for row in range(len(first)):
@@ -90,7 +91,7 @@ def _claim(table: Hashes, first: Hashes, second: Hashes, shards: Ints, tails: In
     return seqs
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _find(table: Hashes, first: Hashes, second: Hashes, head: int) -> Ints:
     seqs = np.empty(len(first), np.int64)
     for row in range(len(first)):
@@ -99,7 +100,7 @@ def _find(table: Hashes, first: Hashes, second: Hashes, head: int) -> Ints:
     return seqs
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _release(table: Hashes, first: Hashes, second: Hashes) -> int:
     mask, released = len(table) - 1, 0
     for row in range(len(first)):
@@ -123,7 +124,7 @@ def _doubled(table: Hashes) -> Hashes:
     return larger
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _move(table: Hashes, larger: Hashes) -> None:
     for old in range(len(table)):
         if table[old, 0] != 0:

@@ -13,6 +13,7 @@ import numpy as np
 from numba import njit
 
 from banditstream.arrays import Bytes, Floats, Ints
+from banditstream.kernel_cache import CACHE
 
 CAUSES = (
     "",
@@ -46,24 +47,24 @@ class Columns(NamedTuple):
     odd: Ints  # for each of `articles`: its features with an id out of range
 
 
-@njit(cache=True, inline="always")
+@njit(cache=CACHE, inline="always")
 def _is_space(byte: int) -> bool:
     return byte == 32 or byte == 9 or byte == 13
 
 
-@njit(cache=True, inline="always")
+@njit(cache=CACHE, inline="always")
 def _ends_word(byte: int) -> bool:
     return _is_space(byte) or byte in (_NEWLINE, _BAR)
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _skip(data: Bytes, at: int) -> int:
     while _is_space(data[at]):
         at += 1
     return at
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _whole(data: Bytes, at: int) -> tuple[int, int]:
     """A whole number and the place after it; -1 if there is none."""
     value, first = 0, at
@@ -73,7 +74,7 @@ def _whole(data: Bytes, at: int) -> tuple[int, int]:
     return (value if 0 < at - first <= 18 else -1), at
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _decimal(data: Bytes, at: int) -> tuple[float, int]:
     """A decimal number and the place after it; NaN if there is none."""
     sign = -1.0 if data[at] == 45 else 1.0
@@ -102,7 +103,7 @@ def _decimal(data: Bytes, at: int) -> tuple[float, int]:
     return sign * (value * _POWERS[power] if power >= 0 else value / _POWERS[min(-power, 308)]), at
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _article(data: Bytes, at: int) -> tuple[int, int]:
     if data[at] | 32 == 105 and data[at + 1] | 32 == 100 and data[at + 2] == 45:  # id-
         at += 3
@@ -110,7 +111,7 @@ def _article(data: Bytes, at: int) -> tuple[int, int]:
     return (article if _ends_word(data[at]) else -1), at
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _features(data: Bytes, at: int, out: Floats, row: int) -> tuple[int, int]:
     """Read up to the next bar. Gives the count of ids out of range (-1 if malformed), and the place."""
     odd = 0
@@ -130,7 +131,7 @@ def _features(data: Bytes, at: int, out: Floats, row: int) -> tuple[int, int]:
     return odd, at
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def _same(left: Bytes, right: Bytes) -> bool:
     if len(left) != len(right):
         return False
@@ -140,7 +141,7 @@ def _same(left: Bytes, right: Bytes) -> bool:
     return bool(difference == 0)
 
 
-@njit(cache=True)
+@njit(cache=CACHE)
 def parse(data: Bytes, at: int, line: int, out: Columns) -> tuple[int, int, int, int, int]:
     """Parse from `data[at]`, which starts line number `line`.
 

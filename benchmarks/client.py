@@ -140,7 +140,7 @@ def pauses(broker, folder, rounds):
             workers[-1].wait_for("worker ready")
 
         def restart_broker():
-            broker.kill(0)
+            broker.kill(0, gently=True)
             broker.start(0)
 
         (thread := threading.Thread(target=load)).start()

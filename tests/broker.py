@@ -147,12 +147,12 @@ class Cluster:
                     raise RuntimeError(f"Kafka node {node} did not start:\n{said[-3000:]}")
                 time.sleep(0.1)
 
-    def kill(self, node):
-        """SIGKILL one node. Its data stays."""
+    def kill(self, node, gently=False):
+        """SIGKILL one node, or let it shut down. Its data stays."""
         process = self._running.pop(node)
-        process.kill()
-        process.stdin.close()
+        process.send_signal(signal.SIGTERM if gently else signal.SIGKILL)
         process.wait()
+        process.stdin.close()
 
     def log(self, node):
         return self.folder / f"node-{node}.log"

@@ -82,7 +82,7 @@ def test_a_broker_s_restart_is_not_learned_as_visits_with_no_clicks(cluster, tmp
         site.ready_worker()
         with traffic(client) as visits:
             site.wait(lambda: client.counts["model_outcomes"], "the client to follow the model")
-            broker.kill(0)
+            broker.kill(0, gently=True)  # a lone broker that is killed may lose a transaction's marker
             try:
                 site.wait(lambda: client.counts["rewards_failed"] > 20, "rewards to fail")
                 site.wait(lambda: client.counts["decisions_dropped"], "decisions to be dropped")

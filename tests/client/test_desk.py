@@ -38,7 +38,7 @@ def decide(desk, now_ms=T0, **request):
 
 def visit(model, number, random):
     event = {"id": f"e{number}", "ts": T0, "user": random.choice([None, "", number, f"ü{number}"])}
-    event["context"] = [1.0, random.random()]
+    event |= {"context": [1.0, random.random()], "placement": ["banner", None][number % 2]}
     listed = [arm["id"] for arm in random.sample(ARMS, 4)] + random.choice([[], [], ["unknown"], [7, "a"]])
     if model == "wide":
         event["context"] = random.choice([{"geo": {"city": f"c{number % 3}"}}, None, event["context"]])
@@ -64,6 +64,7 @@ def test_it_decides_as_a_worker_does_and_its_log_teaches_the_same(model):
             event = visit(model, number, random)
             (theirs,), (decision, record) = worker.decide(event), decide(desk, **event)
             assert (decision.arms, decision.bucket) == (theirs["arms"], theirs["bucket"])
+            assert theirs.get("placement") == event["placement"]
             assert joiner.decide(record) == [theirs | {"logged": True}]
         for rig in (worker, joiner):
             teach(rig, rig.out["decisions"][first:])

@@ -36,6 +36,8 @@ from banditstream.formats.decisions import BUCKETS, VERSION, Decision
 from banditstream.formats.text import Text
 from banditstream.formats.weave import weave
 
+MARKS = ("logged", "deferred", "slot_ids", "placement")  # fields that follow from the impression alone
+
 _encode = msgspec.json.Encoder().encode
 _BUCKET_NUMBERS: dict[str | None, int] = {name: number for number, name in enumerate(BUCKETS)}
 
@@ -126,7 +128,7 @@ class Codec:
             )
             for r in records
         )
-        noted = ("candidates", "arm_features", "would_choose", "policy", "logged", "deferred", "slot_ids")
+        noted = ("candidates", "arm_features", "would_choose", "policy", *MARKS)
         if self._encoder.plain and not any(map(any, map(attrgetter(*noted), records))):
             notes = text.blank(len(records))
         else:

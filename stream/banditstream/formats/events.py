@@ -81,6 +81,7 @@ class Impression(Struct, gc=False, omit_defaults=True):
     candidates: list[Id | Candidate] | None = None
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
     shown: Shown | None = None
+    placement: Annotated[str, Meta(max_length=256)] | None = None
     slot_ids: Annotated[list[Id], Meta(max_length=MAX_SLOTS)] | None = None
     deferred: bool | None = None
     chosen: _ReadChoice | None = None

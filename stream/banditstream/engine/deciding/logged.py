@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec import Raw
 
-from banditstream.engine.codec import Codec, notes_column
+from banditstream.engine.codec import MARKS, Codec, notes_column
 from banditstream.engine.decisions import DEFERRED, FLAGS, LOGGED, Decisions
 from banditstream.formats import text
 from banditstream.formats.decisions import Decision
@@ -52,12 +52,11 @@ def _candidates(listed: Any) -> Any:
 
 
 def marked(table: Decisions, events: Sequence[Impression]) -> Decisions:
-    """The table with what the join must know of these impressions. It is in the records, for a restore."""
-    if not [event for event in events if event.chosen or event.deferred or event.slot_ids]:
+    """The table with what these impressions say of their windows. It is in the records, for a restore."""
+    if not [e for e in events if e.chosen or e.deferred or e.slot_ids or e.placement]:
         return table
-    marks = [{"logged": bool(e.chosen), "deferred": e.deferred, "slot_ids": e.slot_ids} for e in events]
-    table.numbers[:, FLAGS] |= np.array(
-        [LOGGED * bool(e.chosen) | DEFERRED * bool(e.deferred) for e in events]
-    )
-    more = notes_column([{name: value for name, value in each.items() if value} for each in marks])
+    flags = [LOGGED * bool(e.chosen) | DEFERRED * bool(e.deferred) for e in events]
+    table.numbers[:, FLAGS] |= np.array(flags)
+    rows = (zip(MARKS, (bool(e.chosen), e.deferred, e.slot_ids, e.placement), strict=True) for e in events)
+    more = notes_column([{name: value for name, value in row if value} for row in rows])
     return table._replace(notes=text.from_rows(weave([table.notes, more])))

@@ -56,20 +56,23 @@ class Single:
         self._asked = spec.Visits(
             np.zeros(1, np.int64), self._hashes[:1], np.ones(1, np.int64), np.zeros(1, np.bool_)
         )
+        self._views: list[Any] = [
+            each.data for each in (self._hashes, self._asked.buckets, self._asked.counted)
+        ]
         self._wide = (
             WideSingle(scorer, self._asked, self._hashes[2:]) if isinstance(scorer, WideScorer) else None
         )
 
     def choose(self, request: AnyRequest, counted: bool = True) -> Choice:
         """Leaves the request, whose `id` must be text, only the candidates on offer. Raises `InputError`."""
-        decider, asked, pool = self._decider, self._asked, self._decider.pool
+        decider, pool, (hashes, buckets, counts) = self._decider, self._decider.pool, self._views
         learned, name, user = decider.refresh().learned, _encode(request.id), request.user
         unit = name if user is None or user == "" else _encode(user)
         text.hash_pair(name + unit, len(name), self._seeds, self._hashes)
-        bucket = self._buckets[bisect_right(self._edges, (self._hashes.item(1) >> 11) / 2.0**53)]
+        bucket = self._buckets[bisect_right(self._edges, (hashes[1] >> 11) / 2.0**53)]
         if unit is name:
-            self._hashes[2] = 0
-        asked.buckets[0], asked.counted[0] = bucket, counted and bucket != DEPLOY
+            hashes[2] = 0
+        buckets[0], counts[0] = bucket, counted and bucket != DEPLOY
         if request.excluded_by_slot:
             pick = self._slot_by_slot(request, request.excluded_by_slot)
         else:

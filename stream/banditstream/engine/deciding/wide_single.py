@@ -22,7 +22,7 @@ Pick = tuple[list[str], list[float], Any, dict[str, Any] | None]
 _MOST_BYTES = 1 << 17  # of a request. Only the pages in use take any room
 _MOST = _MOST_BYTES // 2  # candidates or values in so many bytes
 _MOST_VALUES = 1 << 20  # with those of the arms' records
-_LIST = ord("[")
+_LIST, _BYTE = ord("["), np.dtype(np.uint8)
 
 
 class WideSingle:
@@ -30,6 +30,7 @@ class WideSingle:
         """`asked` and `users` have one row, which the caller fills in before each `pick`."""
         self._scorer, self._asked, self._users = scorer, asked, users
         self._kernels = pinned(KERNELS[0]), pinned(KERNELS[1])
+        self._walk_rows, self._walk_candidates = pinned(walk.walk_rows), pinned(walk.walk_candidates)
         self._first, self._second, self._bounds = (np.zeros(2, np.int64) for _ in range(3))
         self._faults, self._stack = np.zeros(1, np.uint8), np.empty(walk.STACK, np.uint64)
         self._context = Sparse(np.zeros(2, np.int64), np.empty(_MOST, np.uint64), np.empty(_MOST))
@@ -41,6 +42,8 @@ class WideSingle:
         self._choices = spec.Choices(
             np.zeros(2, np.int64), np.empty(MAX_SLOTS, np.int64), np.empty(MAX_SLOTS)
         )
+        # A memoryview reads and writes single numbers several times as fast as NumPy does.
+        self._views = [each.data for each in (self._faults, self._second, self._bounds, *self._choices)]
 
     def pick(self, request: Any, slots: int) -> Pick | None:
         """None where the batch's code is needed: a fault, a skipped candidate, no list, or a great size."""
@@ -53,18 +56,19 @@ class WideSingle:
             second = starts.item(1)
         if len(text) > _MOST_BYTES or text[0] == _LIST or text[second] != _LIST:
             return None
-        data, faults, found, scorer = np.frombuffer(text, np.uint8), self._faults, self._found, self._scorer
-        walk.walk_rows(data, self._first, walk.CONTEXT, *self._context, faults, self._stack)
-        if faults.item():
+        data, faults, found, scorer = np.frombuffer(text, _BYTE), self._faults, self._found, self._scorer
+        fault, list_start, bounds, slot_starts, lines, propensities = self._views
+        self._walk_rows(data, self._first, walk.CONTEXT, *self._context, faults, self._stack)
+        if fault[0]:
             return None
-        self._second[0] = second
-        walk.walk_candidates(data, self._second, self._bounds, found, *self._own, faults, self._stack)
-        if not (count := self._bounds.item(1)):
+        list_start[0] = second
+        self._walk_candidates(data, self._second, self._bounds, found, *self._own, faults, self._stack)
+        if not (count := bounds[1]):
             return None
         catalogue = scorer.descriptions.catalogue()
         if not catalogue.join_whole(data, self._bounds, found, *self._own, self._table, self._offers):
             return None
-        slots = self._choices.starts[1] = min(slots, count)
+        slots = slot_starts[1] = min(slots, count)
         scorer.chooser.decide_into(
             scorer.weights,
             self._users,
@@ -76,6 +80,6 @@ class WideSingle:
             self._choices,
             compiled=self._kernels,
         )
-        arms = [listed_id(text, found, line) for line in self._choices.arms[:slots].tolist()]
+        arms = [listed_id(text, found, line) for line in lines[:slots]]
         records = {arm: Raw(record) for arm, record in scorer.records(arms).items()}
-        return arms, self._choices.propensities[:slots].tolist(), candidates, records or None
+        return arms, propensities[:slots].tolist(), candidates, records or None

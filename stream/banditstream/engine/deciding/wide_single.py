@@ -43,7 +43,9 @@ class WideSingle:
             np.zeros(2, np.int64), np.empty(MAX_SLOTS, np.int64), np.empty(MAX_SLOTS)
         )
         # A memoryview reads and writes single numbers several times as fast as NumPy does.
-        self._views = [each.data for each in (self._faults, self._second, self._bounds, *self._choices)]
+        self._views: list[Any] = [
+            each.data for each in (self._faults, self._second, self._bounds, *self._choices)
+        ]
 
     def pick(self, request: Any, slots: int) -> Pick | None:
         """None where the batch's code is needed: a fault, a skipped candidate, no list, or a great size."""

@@ -20,6 +20,26 @@ def test_a_click_counts_up_to_the_end_of_the_window(replayed):
     assert (result.counts["clicks_late"], result.counts["clicks_orphan"]) == (2, 0)
 
 
+def test_a_client_s_decisions_replay_alike_with_and_without_the_recorded_ones(tmp_path):
+    def logged(name, seconds, arm, **fields):
+        chosen = {"arms": [arm], "propensities": [0.5], "bucket": "learn", "split": [0, 1, 0, 0]}
+        return visit(name, seconds, chosen=chosen | {"pool": 1, "pool_size": 2, "model": 0}, **fields)
+
+    visits = [logged("kept", 0, "b"), logged("twice", 1, "a"), logged("twice", 2, "b")]
+    visits += [logged("deferred", 3, "a", deferred=True), logged("cut off", 2000, "b")]
+    clicks = [click("kept", 5), click("outage", 2010, outage=[at(2005), at(2010)])]
+    first = run(write(tmp_path / "first", impressions=visits, clicks=clicks))
+    second = run(write(tmp_path / "second", impressions=visits, clicks=clicks, decisions=first.decisions))
+    for result in (first, second):
+        assert [(each["arms"], each["rewards"], each.get("excluded")) for each in result.outcomes] == [
+            (["b"], [1], None),
+            (["a"], [0], "conflict"),
+            (["a"], [0], "not_shown"),
+            (["b"], [0], "outage"),
+        ]
+    assert all("would_choose" in each for each in second.outcomes)
+
+
 def test_an_early_click_is_held_and_an_orphan_is_counted(replayed):
     result = replayed(
         impressions=[visit("first", 0), visit("e", 5000)],

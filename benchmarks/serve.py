@@ -138,7 +138,7 @@ def speed(address, quick):
 
 def clicks(address, quick):
     """The same simulated visitors, with the same luck, at the same time: by four processes and by topics."""
-    visits = 2000 if quick else 300_000
+    visits = 2000 if quick else 200_000
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         sections = {"join": {"window_s": 5.0}, "serve": {"port": 0, "processes": 4}}
@@ -147,10 +147,17 @@ def clicks(address, quick):
         for worker in [served.start("worker"), topics.start("worker")]:
             worker.wait_for("worker ready", timeout_s=600)
         url = server.wait_for("serve ready", timeout_s=600)["url"]
-        site = "simulate", "--json", "--events", visits, "--rate", 2000
+        site = "simulate", "--json", "--events", visits, "--rate", 1000
         runs = {OURS: served.start(*site, "--url", url), "the topics": topics.start(*site)}
-        won = {name: orjson.loads(run.finish(1200))["clicks"] for name, run in runs.items()}
-    print(f"Clicks in {visits:,} visits:", "; ".join(f"{name} {count:,}" for name, count in won.items()))
+        began, won = time.monotonic(), {}
+        while len(won) < len(runs):
+            time.sleep(0.5)
+            for name, run in runs.items():
+                if name not in won and (run.poll() is not None or time.monotonic() > began + 1200):
+                    counts = orjson.loads(run.finish(0))
+                    won[name] = counts["clicks"]
+                    # A side that fell behind the rate had more time to learn, so the times must agree.
+                    print(f"Through {name}, in {time.monotonic() - began:.0f} s: {counts}")
     samples = {name: [visits / count] for name, count in won.items()}
     yield Row("Clicks won through four `serve` processes", samples, "visits a click", 0.98)
 

@@ -1,12 +1,16 @@
 """Questions to Kafka that a caller waits for, while it goes on breathing."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import structlog
 
 from banditstream.formats.records import Records
 from banditstream.kafka.ports import Commit, Link, Reader
 from banditstream.settings.sections import Role
 
 BATCH = 10_000
+_PATIENCE = 30  # questions, each of which waits up to 2 s
 
 
 class Waiter:
@@ -31,7 +35,14 @@ class Waiter:
 
     def final_offsets(self, role: Role, partitions: Sequence[int]) -> dict[int, Commit]:
         """The group's offsets, once any transaction that holds some of them has ended."""
+        asked = itertools.count(1)
         while (committed := self.link.committed(role, partitions, stable=True)) is None:
+            if next(asked) % _PATIENCE == 0:
+                structlog.get_logger().warning(
+                    "a transaction still holds the group's offsets: if that outlasts transaction.timeout.ms, "
+                    "find and abort it with Kafka's kafka-transactions.sh",
+                    topic=role,
+                )
             self.breathe()
             self._sleep(0.05)
         return committed

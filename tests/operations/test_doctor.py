@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditstream.cli import main
+from banditstream.features.choice import chosen_encoders
 from banditstream.features.encoders import encoders
 from banditstream.formats.records import unkeyed
 from banditstream.kafka import clients
@@ -36,7 +37,7 @@ def records(topic, events):
 def samples(arms=ARMS, impressions=None, clicks=({"id": 1},), tree=PLAIN):
     parsed = parse_settings(tree)
     batches = map(records, ("arms", "impressions", "clicks"), (arms, impressions or visits(), clicks))
-    return Samples(parsed, encoders(parsed) if tree else None, *batches, NOW)
+    return Samples(parsed, chosen_encoders(parsed), *batches, NOW)
 
 
 def complaints(**changes):
@@ -161,3 +162,14 @@ def test_a_deployment_is_followed_from_no_topics_to_lost_state(kafka, tmp_path):
         )
         found = doctor(config)
         assert "pass them on" in found["ok"] and "has no worker's offset" in found["fault"]
+
+
+def test_a_schema_is_proposed_on_request_where_the_settings_name_no_features(deployment):
+    deployment.configure(model={"context_dim": None, "arm_dim": None})
+    deployment.produce("impressions", visits(context={"device": "phone"}, ts=int(time.time() * 1000)))
+    asked, plain = (
+        CliRunner().invoke(main, ["doctor", "--config", str(deployment.config), *flag])
+        for flag in (["--schema"], [])
+    )
+    assert asked.exit_code == 0 and "device" in tomllib.loads(asked.stdout)["features"]["context"]
+    assert "Proposed" not in plain.stdout

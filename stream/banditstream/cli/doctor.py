@@ -27,13 +27,15 @@ def command(only_schema: bool, config: Path | None, as_json: bool) -> None:
     if only_schema and as_json:
         raise click.UsageError("--json already holds the proposed schema: drop --schema")
     from banditstream.errors import SettingsError
+    from banditstream.features.choice import is_wide
     from banditstream.operations.doctor import Doctor
     from banditstream.operations.findings import Finding
     from banditstream.operations.terminal import printable
 
-    findings, doctor = [], None
+    findings, doctor, wanted = [], None, only_schema
     try:
-        doctor = Doctor(start(config))
+        doctor = Doctor(settings := start(config))
+        wanted |= not is_wide(settings)  # the wide model needs no schema
         pending = doctor.findings()
     except SettingsError as error:
         pending = iter([Finding("settings", "fault", str(error))])
@@ -46,7 +48,7 @@ def command(only_schema: bool, config: Path | None, as_json: bool) -> None:
     healthy = all(finding.level != "fault" for finding in findings)
     if as_json:
         print_json({"ok": healthy, "findings": [each._asdict() for each in findings], "schema": proposal})
-    elif proposal:
+    elif proposal and wanted:
         click.echo("\n# Proposed by `banditstream doctor` from recent events.")
         click.echo("\n".join(map(printable, proposal.split("\n"))), nl=False)
     elif only_schema:

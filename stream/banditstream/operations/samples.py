@@ -76,11 +76,10 @@ class Samples:
 
     def proposal(self) -> str | None:
         """Settings text for the objects that the settings do not describe yet."""
-        if self._wide:
-            return None
         features = self._settings.features
+        visits = Arrivals(Impression, self._impressions.records, self._now_ms).events
         sides = {
-            "context": [] if features.context else [visit.context for visit in self._visits],
+            "context": [] if features.context else [visit.context for visit in visits],
             "arm": [] if features.arm else [arm.features for _, arm in self._described],
         }
         tables = {
@@ -89,7 +88,7 @@ class Samples:
         }
         parts = [to_toml(table, f"features.{side}") for side, table in tables.items() if table]
         lengths = {side: _usual_length(values) for side, values in sides.items() if not tables[side]}
-        if isinstance(self._context, Ignored) and any(lengths.values()):
+        if isinstance(self._context, Ignored | AsItComes) and any(lengths.values()):
             parts.insert(0, to_toml({f"{side}_dim": n for side, n in lengths.items() if n}, "model"))
         return "\n".join(parts) or None
 

@@ -127,7 +127,7 @@ def test_bad_settings_are_a_finding_and_show_no_secret(tmp_path):
     config.write_text("[join]\nwindow = 5")
     assert "did you mean join.window_s" in doctor(config)["fault"]
     client = '{"sasl.password" = "hunter22", "security.protocol" = "hunter22"}'
-    config.write_text(f'[kafka]\nbootstrap_servers = "127.0.0.1:1"\nclient = {client}')
+    config.write_text(f'[kafka]\nbootstrap_servers = "127.0.0.1:1"\nclient = {client}\n[model]\nridge = 1')
     faults = doctor(config)["fault"]
     assert "[redacted]" in faults and "hunter22" not in faults and "context_dim" in faults
 

@@ -1,5 +1,6 @@
 """The group's offsets and the topics' partition counts, at once or in the background."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
@@ -13,6 +14,11 @@ from banditstream.settings.sections import Kafka, Role
 
 _TIMEOUT_S, _BRIEFLY_S = 10.0, 2.0
 _NOT_YET = (KafkaError.UNSTABLE_OFFSET_COMMIT, KafkaError._TIMED_OUT, KafkaError._WAIT_COORD)
+_MOVING = (  # a new cluster, or one whose coordinator has just changed
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+)
 _Value = TypeVar("_Value")
 
 
@@ -80,10 +86,17 @@ class Lookups:
         places = [TopicPartition(topic, each) for topic, role in roles.items() for each in wanted[role]]
         if not places:
             return []
-        try:
-            found = consumer.committed(places, timeout_s)
-        finally:
-            consumer.poll(0)
+        deadline = time.monotonic() + _TIMEOUT_S
+        while True:
+            try:
+                found = consumer.committed(places, timeout_s)
+                break
+            except KafkaException as error:
+                if error.args[0].code() not in _MOVING or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+            finally:
+                consumer.poll(0)
         for each in found:
             if each.error:
                 raise KafkaException(each.error)

@@ -263,5 +263,7 @@ def test_dsjson_is_imported_into_a_deployment(kafka, tmp_path):
             "dsjson",
             "--json",
         ]
-        written = json.loads(CliRunner().invoke(main, command).stdout)
+        result = CliRunner().invoke(main, command)
+    assert result.exit_code == 0, result.output
+    written = json.loads(result.stdout)
     assert (written["arms"], written["outcomes"]) == (2, 2)

@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from banditstream.settings.inputs import Input
+from banditstream.settings.rewards import Rewards
+
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e15)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e15)]
@@ -152,6 +155,8 @@ class Settings(Struct, frozen=True):
     features: Features = field(default_factory=Features)
     buckets: Buckets = field(default_factory=Buckets)
     join: Join = field(default_factory=Join)
+    rewards: Rewards = field(default_factory=Rewards)
+    input: Input = field(default_factory=Input)
     worker: Worker = field(default_factory=Worker)
     sidecar: Sidecar = field(default_factory=Sidecar)
     serve: Serve = field(default_factory=Serve)

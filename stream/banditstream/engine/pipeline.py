@@ -32,6 +32,7 @@ from banditstream.formats.events import Click, Impression
 from banditstream.formats.lessons import Forget, Lesson, Progress, Recount
 from banditstream.formats.records import LARGE_BYTES, Outgoing, Records, Rejected, dead_letters
 from banditstream.formats.relay import ClickParcel, ImpressionParcel, Parcel
+from banditstream.formats.worths import click_kind
 from banditstream.settings import Settings
 
 PIECE = 1000  # events handled at a time: few enough that their objects stay in the processor's cache
@@ -109,7 +110,7 @@ class Engine:
         return arrivals
 
     def read_clicks(self, records: Records, now_ms: int) -> Arrivals[Click]:
-        arrivals = Arrivals(Click, records, now_ms)
+        arrivals = Arrivals(click_kind(self.settings.rewards), records, now_ms)
         arrivals.reject_oversize(self._record_bytes)
         self.recent["clicks"].saw(arrivals.partitions, arrivals.ts, now_ms)
         self.counts["clicks"] += len(records.values)
@@ -274,7 +275,9 @@ class Engine:
         self, parcels: Sequence[Parcel], shards: Ints, offsets: Ints, now_ms: int
     ) -> tuple[list[Waiting], list[int]]:
         """The clicks in these parcels, and their shards."""
-        clicks = Arrivals.unpacked(Click, self.settings.kafka.topic("clicks"), parcels, shards, now_ms)
+        clicks = Arrivals.unpacked(
+            click_kind(self.settings.rewards), self.settings.kafka.topic("clicks"), parcels, shards, now_ms
+        )
         self._rejected += clicks.rejected
         columns = clicks.names, clicks.ts.tolist(), offsets[clicks.rows].tolist(), clicks.events
         waiting = map(Waiting, *columns, map(parcels.__getitem__, clicks.rows.tolist()))

@@ -107,16 +107,38 @@ class RawRequest(RawImpression, gc=False):
 
 
 class Click(Struct, gc=False, omit_defaults=True):
-    id: Id
+    """Without an `id`, it is about the user's latest click on the arm."""
+
+    id: Id | None = None
     ts: Time | None = None
     arm: Id | None = None
     reward: Reward | None = None
     shown: bool | None = None
     slot: Id | None = None
     activate: bool | None = None
+    event: Annotated[str, Meta(max_length=256)] | None = None
+    event_id: int | Annotated[str, Meta(max_length=256)] | None = None
+    amount: Reward | None = None  # for an event whose record lacks the field that [rewards] names
+    user: int | Annotated[str, Meta(max_length=256)] | None = None
     # Only banditstream writes these: the arms that a repeat of the id was given, and when rewards were lost.
     chosen_again: list[str] | None = None
     outage: tuple[_Count, _Count] | None = None
+
+    def __post_init__(self) -> None:
+        if self.id is None and (self.user in (None, "") or self.arm is None):
+            raise ValueError("Object missing required field `id`, or else both `user` and `arm`")
+        if self.id is None and (self.shown is False or self.activate or self.chosen_again or self.outage):
+            raise ValueError("Object missing required field `id`, which says what was or was not shown")
+
+
+class PlainClick(Click, gc=False):
+    """A click where the settings have no [rewards], whose fields may then hold anything."""
+
+    id: Id
+    event: Any = None
+    event_id: Any = None
+    amount: Any = None
+    user: Any = None
 
 
 class Arm(Struct, gc=False):

@@ -42,6 +42,12 @@ class Closed(Opened, tag=f"closed/{VERSION}"):
     examples: Examples | None = None
 
 
+class Corrected(Closed, tag=f"corrected/{VERSION}"):
+    """Windows that closed earlier, and whose rewards have since changed. It closes and counts nothing."""
+
+    before: bytes = b""  # the rewards that were last taught, as `rewards` has them
+
+
 class Progress(Struct, array_like=True, tag=f"progress/{VERSION}"):
     """These shards will open no more windows with the pool as it was before this offset and event time."""
 
@@ -49,6 +55,7 @@ class Progress(Struct, array_like=True, tag=f"progress/{VERSION}"):
     of: int
     arms_passed: int
     clock_ms: int
+    final_ms: int | None = None  # if rewards may be corrected: not those of windows decided before this
 
 
 class Fold(Struct, array_like=True, tag=f"fold/{VERSION}"):
@@ -93,7 +100,7 @@ class Forget(Struct, array_like=True, tag=f"forget/{VERSION}", frozen=True):
     user: int | None = None
 
 
-Lesson = Opened | Closed | Progress | Fold | Recount | Awaited | Seed | Forget
+Lesson = Opened | Closed | Corrected | Progress | Fold | Recount | Awaited | Seed | Forget
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Lesson).decode
 

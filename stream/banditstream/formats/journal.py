@@ -3,11 +3,12 @@
 import struct
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
 from banditstream.arrays import Ints, Mask
 from banditstream.errors import SettingsError
-from banditstream.formats.lessons import Blob, Closed, Forget, Opened
+from banditstream.formats.lessons import Blob, Closed, Corrected, Forget, Opened
 from banditstream.formats.records import STOCK_BYTES, check_version
 
 VERSION = 2
@@ -49,8 +50,8 @@ class Standing(Struct):
 
     def count(self, counts: Mask, ts: Ints) -> None:
         """Note windows that have closed, of which those that `counts` marks are learned."""
-        self.learned += int(counts.sum())
-        self.latest_ts = max(self.latest_ts, int(ts.max(initial=0, where=counts)))
+        self.learned += int(np.count_nonzero(counts))
+        self.latest_ts = max(self.latest_ts, int((ts * counts).max(initial=0)))
 
 
 class WeightChange(Struct):
@@ -68,7 +69,7 @@ class Statistics(Struct):
 
     standing: Standing
     dropped: list[str]
-    lessons: list[Opened | Closed]  # in place of rows, where they are smaller
+    lessons: list[Opened | Closed | Corrected]  # in place of rows, where they are smaller
     cells: list[tuple[str, int]]
     rows: bytes
     archive: bytes | None

@@ -13,9 +13,14 @@ from numba import njit
 
 from banditstream.arrays import Floats, Ints
 from banditstream.kernel_cache import CACHE
+from banditstream.model import lanes
+from banditstream.model.compiling import inline
+from banditstream.model.lanes import WIDTH
 
 COUNT, REWARD, OPEN, SQUARES = range(4)  # outcomes (weighted), Σr, windows still open, Σr²
 _HEAD = 4
+_BLOCK = 128  # events
+_NONE = np.empty(0)
 
 LIMIT = 1e12  # the largest magnitude of a feature or a reward
 
@@ -71,47 +76,96 @@ def unpack(row: Floats, context_dim: int) -> tuple[Floats, Floats]:
     return to_squares(row[..., at.gram], context_dim), row[..., at.b]
 
 
-@njit(cache=CACHE, forceinline=True, fastmath={"contract"})
-def _add_triangle(rows: Floats, row: int, start: int, contexts: Floats, event: int, weight: float) -> None:
-    # Unsigned indices spare numba's check for negative ones, which would stop vectorisation.
-    at = np.uint64(start)
-    for i in range(contexts.shape[1]):
-        scaled = weight * contexts[event, i]
-        for j in range(np.uint64(i + 1)):
-            rows[row, at + j] += scaled * contexts[event, j]
-        at += np.uint64(i + 1)
-
-
-@njit(cache=CACHE, nogil=True, fastmath={"contract"})
 def add_outcomes(rows: Floats, index: Ints, contexts: Floats, rewards: Floats, weights: Floats) -> None:
-    """`rows[index[i]]` takes in event i."""
-    dim = contexts.shape[1]
-    for event in range(len(index)):
-        row, weight, reward = index[event], weights[event], rewards[event]
-        rows[row, COUNT] += weight
-        rows[row, REWARD] += weight * reward
-        rows[row, SQUARES] += weight * reward * reward
-        for i in range(dim):
-            scaled = weight * contexts[event, i]
-            rows[row, np.uint64(_HEAD + i)] += reward * scaled
-            rows[row, np.uint64(_HEAD + dim + i)] += scaled
-        _add_triangle(rows, row, _HEAD + 2 * dim, contexts, event, weight)
+    """`rows[index[i]]` takes in event i, unless that index is negative."""
+    _add_blocks(rows, index, contexts, rewards, weights, 0.0)
+
+
+def add_open(rows: Floats, index: Ints, contexts: Floats, sign: float) -> None:
+    """Likewise open (+1) or close (-1) windows. Closing a row's last one leaves exact zeros."""
+    _add_blocks(rows, index, contexts, _NONE, _NONE, float(sign))
+
+
+def change_rewards(
+    rows: Floats, index: Ints, contexts: Floats, before: Floats, after: Floats, weights: Floats
+) -> None:
+    """Give other rewards to outcomes that the rows have taken in. No index may be negative."""
+    change = weights * (after - before)
+    np.add.at(rows[:, REWARD], index, change)
+    np.add.at(rows[:, SQUARES], index, change * (after + before))
+    np.add.at(rows[:, columns(contexts.shape[1]).b], index, change[:, None] * contexts)
 
 
 @njit(cache=CACHE, nogil=True)
-def add_open(rows: Floats, index: Ints, contexts: Floats, sign: float) -> None:
-    """Open (+1) or close (-1) a window for each event. Closing a row's last one leaves exact zeros."""
-    dim = contexts.shape[1]
-    start = rows.shape[1] - dim * (dim + 1) // 2
+def _by_row(index: Ints, rows: int) -> Ints:
+    """The events that have a row, sorted by as many of its low bits as there is time for."""
+    mask = 1
+    while mask < min(rows, len(index)):
+        mask = 2 * mask + 1
+    starts = np.zeros(mask + 2, np.int64)
+    for row in index:
+        starts[(row & mask) + 1] += row >= 0
+    for bucket in range(mask + 1):
+        starts[bucket + 1] += starts[bucket]
+    order = np.empty(starts[-1], np.int64)
     for event in range(len(index)):
-        row = index[event]
-        rows[row, OPEN] += sign
-        if rows[row, OPEN] > 0:
-            _add_triangle(rows, row, start, contexts, event, sign)
-        else:
-            rows[row, OPEN] = 0.0
-            for column in range(start, rows.shape[1]):
-                rows[row, column] = 0.0
+        if index[event] >= 0:
+            order[starts[index[event] & mask]] = event
+            starts[index[event] & mask] += 1
+    return order
+
+
+@njit(cache=CACHE, nogil=True)
+def _add_blocks(
+    rows: Floats, index: Ints, contexts: Floats, rewards: Floats, weights: Floats, sign: float
+) -> None:
+    """Sum the moments of (x, r, 1) over each block of a row's events, and only then add them to the row.
+
+    Added one by one, a repeated weight is rounded the same way each time, and collinear columns drift apart.
+    With a `sign`, the events are open windows, which have only x.
+    """
+    dim, order, at = contexts.shape[1], _by_row(index, len(rows)), 0
+    size = dim if sign else dim + 2
+    stride, most = -(-size // WIDTH) * WIDTH, min(_BLOCK, len(order))
+    block, factors, sums = np.zeros(most * stride), np.empty(most), np.empty(WIDTH * stride)
+    gram = rows.shape[1] - dim * (dim + 1) // 2 if sign else _HEAD + 2 * dim
+    while at < len(order):
+        row, count = index[order[at]], 0
+        while count < most and at < len(order) and index[order[at]] == row:
+            # Unsigned indices spare numba's check for negative ones.
+            event, start = np.uint64(order[at]), np.uint64(count * stride)
+            for i in range(np.uint64(dim)):
+                block[start + i] = contexts[event, i]
+            if not sign:
+                block[start + np.uint64(dim)], block[start + np.uint64(dim + 1)] = rewards[event], 1.0
+            factors[count] = sign if sign else weights[event]
+            count, at = count + 1, at + 1
+        for top in range(0, size, WIDTH):
+            _sum_strip(block, factors, count, stride, top, sums)
+            for i in range(top, min(top + WIDTH, size)):
+                to = np.uint64(gram + i * (i + 1) // 2 if i < dim else _HEAD + (i - dim) * dim)
+                start = np.uint64((i - top) * stride)
+                for j in range(np.uint64(min(i + 1, dim))):
+                    rows[row, to + j] += sums[start + j]
+                if i >= dim:
+                    rows[row, SQUARES if i == dim else REWARD] += sums[start + np.uint64(dim)]
+                if i > dim:
+                    rows[row, COUNT] += sums[start + np.uint64(dim + 1)]
+        if sign:
+            rows[row, OPEN] += sign * count
+            if rows[row, OPEN] <= 0:
+                rows[row, OPEN], rows[row, gram:] = 0.0, 0.0
+
+
+@inline
+def _sum_strip(block: Floats, factors: Floats, count: int, stride: int, top: int, sums: Floats) -> None:
+    """Eight rows of the block's weighted moments, from `top` down and up to the diagonal."""
+    for left in range(0, top + 1, WIDTH):
+        tile = lanes.repeat(lanes.spread(0.0))
+        for event in range(count):
+            weighed = lanes.load(block, event * stride + left) * lanes.broadcast(factors, event)
+            tile = lanes.tile_fma(block, event * stride + top, 1, lanes.repeat(weighed), tile)
+        lanes.store_tile(sums, left, stride, tile)
 
 
 def clear_open(rows: Floats, index: Ints) -> None:

@@ -1,14 +1,15 @@
 """The model as additive statistics: one row for each arm and slot, and the archive of retired arms."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from banditstream.arrays import Floats, Ints, Mask, with_room
+from banditstream.arrays import Floats, Hashes, Ints, Mask, with_room
 from banditstream.engine.pool import Lineup
 from banditstream.formats.journal import Standing, Statistics
-from banditstream.formats.lessons import Closed, Opened
+from banditstream.formats.lessons import Closed, Corrected, Opened
 from banditstream.formats.packing import pack_floats, pack_ints, unpack_floats, unpack_ints
 from banditstream.model import ModelSpec, Totals, statistics
 from banditstream.model.archive import Archive
@@ -19,6 +20,27 @@ _DRIFT = 8  # half-lives, after which the rows are weighed afresh
 
 Cell = tuple[str, int]
 FeaturesOf = Callable[[str], Floats]
+
+
+class _Slots(NamedTuple):
+    """A lesson's columns, with an entry for each slot of each window."""
+
+    windows: Ints | slice
+    places: Ints  # among the lesson's cells
+    contexts: Floats
+    decided: Ints
+
+    @classmethod
+    def of(cls, lesson: Opened) -> "_Slots":
+        decided, places = unpack_ints(lesson.decided), unpack_ints(lesson.places, 4)
+        windows: Ints | slice = slice(None)  # which copies nothing
+        if len(places) > len(decided):
+            windows = np.repeat(np.arange(len(decided)), unpack_ints(lesson.sizes, 1))
+        contexts = unpack_floats(lesson.contexts).reshape(len(decided), -1)
+        return cls(windows, places, contexts[windows], decided[windows])
+
+    def users(self, lesson: Closed) -> Hashes:
+        return unpack_ints(lesson.users).view(np.uint64)[self.windows]
 
 
 class Cells:
@@ -41,7 +63,7 @@ class Cells:
         self._guard_before = self.guard.books.copy() if self.guard else np.zeros(0)
         self._touched: dict[Cell, None] = {}
         self._dropped: list[str] = []
-        self._lessons: list[Opened | Closed] | None = []
+        self._lessons: list[Opened | Closed | Corrected] | None = []
         self._lesson_bytes = 0
 
     @property
@@ -53,47 +75,64 @@ class Cells:
         return not (self._cells or len(self.archive))
 
     def learn(self, lesson: Opened | Closed) -> None:
-        self._add(self._guarded(self.guard, lesson) if self.guard else lesson)
+        self._add(lesson, self.guard)
 
-    def _guarded(self, guard: Guard, lesson: Opened | Closed) -> Opened | Closed:
-        decided = unpack_ints(lesson.decided)
-        contexts = unpack_floats(lesson.contexts).reshape(len(decided), -1)
-        if not isinstance(lesson, Closed):
-            if guard.sees_wild(
-                contexts
-            ):  # taking it out of the open sums again would leave only rounding error
-                self.standing.open_since(decided)
-                self.recount()
-                self._touched, self._lessons = dict.fromkeys(self._cells), None
+    def _add(self, lesson: Opened, guard: Guard | None) -> None:
+        """A lesson that a delta passes on has been guarded already."""
+        self._lesson_bytes += len(lesson.contexts) + len(lesson.places) + 3 * len(lesson.decided)
+        self._touched.update(dict.fromkeys(lesson.cells))
+        slots = _Slots.of(lesson)
+        if isinstance(lesson, Corrected):
+            lesson = self._correct(lesson, slots, guard)
+        elif isinstance(lesson, Closed):
+            lesson = self._close(lesson, slots, guard)
+        else:
+            if guard and guard.sees_wild(slots.contexts):
+                self.standing.open_since(slots.decided)
+                self.recount()  # taking it out of the open sums again would leave only rounding error
+            self._count_open(lesson, slots, 1.0)
+        if self._lessons is not None and self._lesson_bytes < self._rows.nbytes:
+            self._lessons.append(lesson)
+        else:
+            self._lessons = None
+
+    def _count_open(self, lesson: Opened, slots: _Slots, sign: float) -> Ints:
+        """Returns each slot's row."""
+        rows = self._locate(lesson.cells).take(slots.places)
+        counted = _only(rows, self.standing.open_since(slots.decided))
+        statistics.add_open(self._rows, counted, slots.contexts, sign)
+        return rows
+
+    def _close(self, lesson: Closed, slots: _Slots, guard: Guard | None) -> Closed:
+        """Returns the lesson as a delta may pass it on."""
+        rows, rewards = self._count_open(lesson, slots, -1.0), unpack_floats(lesson.rewards)
+        counts, ts = np.frombuffer(lesson.counts, np.bool_), unpack_ints(lesson.ts)
+        times = np.minimum(ts[slots.windows], slots.decided)
+        used = counts[slots.windows] & np.isfinite(rewards)
+        if guard:
+            guard.screen(slots.users(lesson), slots.contexts, rewards, times, used)
+        self.advance(int(times.max()))
+        statistics.add_outcomes(self._rows, _only(rows, used), slots.contexts, rewards, self._weights(times))
+        self.standing.count(counts, ts)
+        if self._lessons is None:
             return lesson
-        events = np.repeat(np.arange(len(decided)), unpack_ints(lesson.sizes, 1))
-        rewards, users = unpack_floats(lesson.rewards), unpack_ints(lesson.users).view(np.uint64)
-        used = np.flatnonzero(np.frombuffer(lesson.counts, np.bool_)[events] & np.isfinite(rewards))
-        own, cut, times = events[used], rewards[used], np.minimum(unpack_ints(lesson.ts), decided)
-        kept = guard.screen(users[own], contexts[own], cut, times[own])
-        rewards[used] = np.where(kept, cut, np.nan)  # as for a slot that was not shown
-        return replace(lesson, rewards=pack_floats(rewards))
+        return replace(lesson, users=b"", rewards=pack_floats(np.where(used, rewards, np.inf)))
 
-    def _add(self, lesson: Opened | Closed) -> None:
-        standing, decided = self.standing, unpack_ints(lesson.decided)
-        rows = self._locate(lesson.cells)[unpack_ints(lesson.places, 4)]
-        contexts = unpack_floats(lesson.contexts).reshape(len(decided), -1)
-        events: Ints | slice = slice(None)
-        if len(rows) > len(decided):
-            events = np.repeat(np.arange(len(decided)), unpack_ints(lesson.sizes, 1))
-        contexts, sign = contexts[events], -1.0 if isinstance(lesson, Closed) else 1.0
-        counted = _chosen(standing.open_since(decided)[events])
-        statistics.add_open(self._rows, rows[counted], contexts[counted], sign)
-        if isinstance(lesson, Closed):
-            counts, ts = np.frombuffer(lesson.counts, np.bool_), unpack_ints(lesson.ts)
-            rewards = unpack_floats(lesson.rewards)
-            times, used = np.minimum(ts, decided)[events], _chosen(counts[events] & np.isfinite(rewards))
-            self.advance(int(times.max()))
-            rewards, weights = rewards[used], self._weights(times[used])
-            statistics.add_outcomes(self._rows, rows[used], contexts[used], rewards, weights)
-            standing.count(counts, ts)
-            lesson = replace(lesson, users=b"")  # it may be passed on in the model topic
-        self._remember(lesson)
+    def _correct(self, lesson: Corrected, slots: _Slots, guard: Guard | None) -> Corrected:
+        """Likewise. An arm that has been folded keeps the rewards that it had."""
+        rows = np.array([self._where.get(cell, -1) for cell in lesson.cells]).take(slots.places)
+        before, after = unpack_floats(lesson.before), unpack_floats(lesson.rewards)
+        used = np.frombuffer(lesson.counts, np.bool_)[slots.windows] & (rows >= 0) & (before != after)
+        used &= np.isfinite(before) & np.isfinite(after)
+        if guard:
+            guard.rescreen(slots.users(lesson), slots.contexts, before, after, used)
+        weights = self._weights(np.minimum(unpack_ints(lesson.ts)[slots.windows], slots.decided)[used])
+        statistics.change_rewards(
+            self._rows, rows[used], slots.contexts[used], before[used], after[used], weights
+        )
+        self.edits += 1
+        packed = [pack_floats(np.where(used, rewards, 0.0)) for rewards in (before, after)]
+        return replace(lesson, users=b"", before=packed[0], rewards=packed[1])
 
     def advance(self, clock_ms: int) -> None:
         """Move event time on, which fades every outcome when there is a half-life."""
@@ -128,10 +167,10 @@ class Cells:
         self.add(whole.cells, rows, unpack_floats(whole.archive or b""), whole.standing.anchor_ms)
 
     def recount(self) -> None:
-        """Stop counting the windows that are open now. Take a snapshot next."""
+        """Stop counting the windows that are open now."""
         self.standing.counted_after_ms = self.standing.latest_decided_ms
         statistics.clear_open(self._rows, np.arange(len(self._cells)))
-        self.edits += 1
+        self._rewrote(self._cells)
 
     def is_idle(self, arm: str) -> bool:
         """Whether it has no open window."""
@@ -201,7 +240,7 @@ class Cells:
         self._anchor(dumped.standing.anchor_ms)
         self._drop(dumped.dropped)
         for lesson in dumped.lessons:
-            self._add(lesson)
+            self._add(lesson, None)
         if dumped.cells:
             places = self._locate(dumped.cells)
             self._rows[places] = unpack_floats(dumped.rows).reshape(len(places), -1)
@@ -220,13 +259,11 @@ class Cells:
         places = np.flatnonzero(self.guard.books != before)
         return pack_ints(places, 2), pack_floats(self.guard.books[places])
 
-    def _remember(self, lesson: Opened | Closed) -> None:
-        self._touched.update(dict.fromkeys(lesson.cells))
-        self._lesson_bytes += len(lesson.contexts) + len(lesson.places) + 3 * len(lesson.decided)
-        if self._lessons is not None and self._lesson_bytes < self._rows.nbytes:
-            self._lessons.append(lesson)
-        else:
-            self._lessons = None
+    def _rewrote(self, cells: Sequence[Cell]) -> None:
+        """Note a change that no lesson describes."""
+        self._touched.update(dict.fromkeys(cells))
+        self._lessons = None
+        self.edits += 1
 
     def _locate(self, cells: Sequence[Cell]) -> Ints:
         """Each cell's row, which the caller is about to change. A new one starts at zero."""
@@ -267,6 +304,6 @@ class Cells:
         return weights
 
 
-def _chosen(wanted: Mask) -> Ints | slice:
-    """An index that copies nothing where all are wanted."""
-    return slice(None) if wanted.all() else np.flatnonzero(wanted)
+def _only(rows: Ints, wanted: Mask) -> Ints:
+    """As `statistics` takes them, with -1 for the events to pass over."""
+    return rows if wanted.all() else np.where(wanted, rows, -1)

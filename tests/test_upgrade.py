@@ -34,7 +34,7 @@ class Released(Site):
     def __enter__(self):
         super().__enter__()
         kafka = self.settings.kafka
-        for future in self.admin.delete_topics([self.topic("relay"), self.topic("lessons")]).values():
+        for future in self.admin.delete_topics([*map(self.topic, ("relay", "lessons", "ledger"))]).values():
             future.result()
         wait_until(
             lambda: sum(not each.partitions for each in topics.inspect_topics(kafka)) == 2, "the deletion"

@@ -26,7 +26,7 @@ def shapes(deployment):
 def test_creating_topics_is_safe_to_repeat(bare):
     bare.configure(join={"window_s": 30 * 86_400})
     first, second = (orjson.loads(bare.run("topics", "create", "--json").finish()) for _ in range(2))
-    assert [topic["created"] for topic in first["topics"] + second["topics"]] == [True] * 10 + [False] * 10
+    assert [topic["created"] for topic in first["topics"] + second["topics"]] == [True] * 11 + [False] * 11
     found = shapes(bare)
     assert {role for role, topic in found.items() if topic.partitions == 12} == set(topics.PARTITIONED)
     assert {role for role, topic in found.items() if topic.config["cleanup.policy"] == "compact"} == {

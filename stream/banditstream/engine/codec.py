@@ -128,7 +128,7 @@ class Codec:
             )
             for r in records
         )
-        noted = ("candidates", "arm_features", "would_choose", "policy", *MARKS)
+        noted = ("arm_features", "candidates", "would_choose", "policy", *MARKS)
         if self._encoder.plain and not any(map(any, map(attrgetter(*noted), records))):
             notes = text.blank(len(records))
         else:

@@ -16,6 +16,8 @@ from banditstream.formats.records import Records, Rejected
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_SLOTS = 100
+MAX_CANDIDATES = 10_000  # one request must not hold up a process for long
+AT_MOST = Meta(max_length=MAX_CANDIDATES)
 MAX_LOGGED_BYTES = 1 << 16  # of the shown arms' records, in a decision of the wide model
 MAX_DEPTH = 32  # of a context, which decisions repeat and every reader must decode, and of arm features
 MAX_AHEAD_MS = 86_400_000
@@ -78,7 +80,7 @@ class Impression(Struct, gc=False, omit_defaults=True):
     user: int | Annotated[str, Meta(max_length=256)] | None = None
     ts: Time | None = None
     context: Features | None = None
-    candidates: list[Id | Candidate] | None = None
+    candidates: Annotated[list[Id | Candidate], AT_MOST] | None = None
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
     shown: Shown | None = None
     placement: Annotated[str, Meta(max_length=256)] | None = None
@@ -92,6 +94,13 @@ class RawImpression(Impression, gc=False):
 
     context: msgspec.Raw = msgspec.Raw(b"null")  # type: ignore[assignment]
     candidates: msgspec.Raw = msgspec.Raw(b"null")  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if len(self.candidates) > 2 * MAX_CANDIDATES and bytes(self.candidates).count(b",") >= MAX_CANDIDATES:
+            try:
+                _decoder(Annotated[list[msgspec.Raw], AT_MOST])(self.candidates)
+            except msgspec.ValidationError as error:
+                raise ValueError(f"candidates: {error}") from None
 
 
 class Request(Impression, gc=False):

@@ -16,9 +16,22 @@ from banditstream.settings.sections import Kafka, Role, Settings
 
 DEFAULT_PARTITIONS = 12
 ROLES: tuple[Role, ...] = get_args(Role)
-PARTITIONED: tuple[Role, ...] = ("impressions", "clicks", "decisions", "outcomes", "relay")
-_STATE: tuple[Role, ...] = ("arms", "model", "decisions", "relay", "lessons")  # a restore reads these
-_OUTPUTS: tuple[Role, ...] = ("decisions", "outcomes", "dead_letters", "relay")  # these repeat users' events
+PARTITIONED: tuple[Role, ...] = ("impressions", "clicks", "decisions", "outcomes", "relay", "ledger")
+_STATE: tuple[Role, ...] = (
+    "arms",
+    "model",
+    "decisions",
+    "relay",
+    "lessons",
+    "ledger",
+)  # a restore reads these
+_OUTPUTS: tuple[Role, ...] = (
+    "decisions",
+    "outcomes",
+    "dead_letters",
+    "relay",
+    "ledger",
+)  # hold users' events
 
 _TIMEOUT_S = 30.0
 _UNCLEAN = "unclean.leader.election.enable"
@@ -62,6 +75,7 @@ def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
         "lessons": {**output, "retention.ms": 9 * _DAY_MS + 2 * settings.join.open_ms},
         "model": state,
         "sidecar": state,
+        "ledger": state,
         "dead_letters": {"cleanup.policy": "delete", "max.message.bytes": LARGE_BYTES},
     }
     return {key: str(value) for key, value in configs[role].items()} | {_UNCLEAN: "false"}
@@ -189,7 +203,7 @@ def _harms(settings: Settings, topic: Topic) -> list[str]:
     wanted, policy, harms = wanted_config(settings, topic.role), topic.config["cleanup.policy"], []
     if wanted["cleanup.policy"] == "compact" and policy != "compact":
         harms.append(("cleanup.policy", "retention will delete live state"))
-    if topic.role in (*PARTITIONED, "lessons") and "compact" in policy:
+    if topic.role in (*PARTITIONED, "lessons") and topic.role != "ledger" and "compact" in policy:
         harms.append(("cleanup.policy", "compaction may remove records that are still needed"))
     if (
         topic.role in ("decisions", "relay")

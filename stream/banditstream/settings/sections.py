@@ -23,6 +23,7 @@ Role = Literal[
     "sidecar",
     "relay",
     "lessons",
+    "ledger",
 ]
 
 
@@ -38,6 +39,7 @@ class Topics(Struct, frozen=True):
     # Named after the model by default, so that a second model beside the first has its own.
     relay: str = ""
     lessons: str = ""
+    ledger: str = ""
 
 
 class Kafka(Struct, frozen=True):

@@ -17,7 +17,7 @@ from banditstream.settings import Settings
 from banditstream.worker.member import Member
 from banditstream.worker.warm_up import warm_up
 
-_OWN = {"relay", "lessons"}  # topics that only workers use, and that one makes if it may
+_OWN = {"relay", "lessons", "ledger"}  # topics that only workers use, and that one makes if it may
 _SHARED = [role for role in ROLES if role not in _OWN]
 
 

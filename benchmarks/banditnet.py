@@ -5,12 +5,13 @@
     python -m benchmarks.banditnet cifar-small cifar10-jpeg.tar.gz     # for two cores
     python -m benchmarks.banditnet cifar-resnet20 cifar10-jpeg.tar.gz  # the paper's; needs a GPU
 
-Errors are on the test set, of each policy's most probable label unless marked as sampled.
+Errors are on the test set, of each policy's most probable label unless marked as sampled. One run leaves a GPU
+mostly idle: `--parts`, `--sizes` and `--cold` cut it into runs that can go side by side, on the same logs.
 """
 
 import argparse
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from benchmarks.banditnet_data import Labelled
 LOGGING_ERROR = 0.49
 PAPER_SWEEP = (0.0, 0.2, 0.4, 0.65, 0.75, 0.85, 0.95, 1.05)  # plain IPS, two steps up, and the paper's range
 LOGGING_FLOOR = 0.1  # the share of the logging policy's choices that are uniform
+PARTS = ("banditnet", "labels", "cold")
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ def bandit_log(labelled: Labelled, probabilities: np.ndarray, size: int, seed: i
     )
 
 
-def run(setting: Setting, path: Path, bfloat16: bool) -> None:
+def run(setting: Setting, path: Path, bfloat16: bool, parts: Collection[str]) -> None:
     options = setting.options
     training, test = setting.load(path)
     torch.manual_seed(options.seed)
@@ -166,21 +168,25 @@ def run(setting: Setting, path: Path, bfloat16: bool) -> None:
             notes += ", fails the S check" * (not trial.passed) + ", chosen" * (trial is result.chosen)
             show(f"  λ = {trial.translation:.2f}", logits(trial.policy, test.contexts), notes)
 
-    logger = logging_policy(network, training, setting)
-    show("logging policy", np.log(logger(test.contexts)))
-    probabilities = logger(training.contexts)
-    for size in setting.sizes:
-        log = bandit_log(training, probabilities, size, options.seed)
-        result = train(log, own, options)
-        show(f"BanditNet, {size:,} rows", logits(result.chosen.policy, test.contexts))
-    show_sweep(result)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):  # so that every run has the same logs
+        logger = logging_policy(network, training, setting)
+        show("logging policy", np.log(logger(test.contexts)))
+        probabilities = logger(training.contexts)
+    logs = [bandit_log(training, probabilities, size, options.seed) for size in setting.sizes]
+    if "banditnet" in parts:
+        for log in logs:
+            result = train(log, own, options)
+            show(f"BanditNet, {len(log):,} rows", logits(result.chosen.policy, test.contexts))
+        show_sweep(result)
 
     # The baselines get at least as many steps as BanditNet's warm start and one λ together.
-    steps = round(1.1 * options.steps_for(len(result.split.training)))
-    show("full labels", logits(supervise(network, training, options, steps), test.contexts))
-    plain = replace(options, warm_start=False, steps=steps, learning_rate=options.learning_rate / 3)
-    print("Without the warm start, as in the paper; λ = 0 is plain IPS")
-    show_sweep(train(log, own, replace(plain, translations=setting.cold)))
+    steps = round(1.1 * options.steps_for(len(logs[-1].split(options.seed).training)))
+    if "labels" in parts:
+        show("full labels", logits(supervise(network, training, options, steps), test.contexts))
+    if "cold" in parts:
+        plain = replace(options, warm_start=False, steps=steps, learning_rate=options.learning_rate / 3)
+        print("Without the warm start, as in the paper; λ = 0 is plain IPS")
+        show_sweep(train(logs[-1], own, replace(plain, translations=setting.cold)))
 
 
 def main() -> None:
@@ -188,13 +194,18 @@ def main() -> None:
     parser.add_argument("setting", choices=SETTINGS)
     parser.add_argument("data", type=Path)
     parser.add_argument("--sizes", type=int, nargs="+", help="log sizes; the last gets the full comparison")
+    parser.add_argument("--parts", choices=PARTS, nargs="+", default=PARTS, help="what to train")
+    parser.add_argument("--cold", type=float, nargs="+", help="the λ values to train without a warm start")
+    parser.add_argument("--steps", type=int, help="of the warm start")
     parser.add_argument("--bfloat16", action="store_true", help="faster ResNets, where the hardware has it")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     setting = SETTINGS[arguments.setting]
-    options = replace(setting.options, seed=arguments.seed)
-    sizes = tuple(arguments.sizes or setting.sizes)
-    run(replace(setting, sizes=sizes, options=options), arguments.data, arguments.bfloat16)
+    options = replace(setting.options, seed=arguments.seed, steps=arguments.steps or setting.options.steps)
+    sizes, cold = tuple(arguments.sizes or setting.sizes), tuple(arguments.cold or setting.cold)
+    setting = replace(setting, sizes=sizes, options=options, cold=cold)
+    torch.backends.cudnn.benchmark = True
+    run(setting, arguments.data, arguments.bfloat16, arguments.parts)
 
 
 if __name__ == "__main__":

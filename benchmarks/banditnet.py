@@ -5,8 +5,8 @@
     python -m benchmarks.banditnet cifar-small cifar10-jpeg.tar.gz     # for two cores
     python -m benchmarks.banditnet cifar-resnet20 cifar10-jpeg.tar.gz  # the paper's; needs a GPU
 
-Errors are on the test set, of each policy's most probable label unless marked as sampled. One run leaves a GPU
-mostly idle: `--parts`, `--sizes` and `--cold` cut it into runs that can go side by side, on the same logs.
+Errors are on the test set, of each policy's most probable label unless marked as sampled. One run leaves
+a GPU mostly idle: `--parts`, `--sizes` and `--cold` cut it into runs that can go side by side.
 """
 
 import argparse

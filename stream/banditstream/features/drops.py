@@ -5,12 +5,13 @@ from collections.abc import Iterable
 
 import structlog
 
-UNLISTED, UNNAMED, ABSENT = "unlisted_label", "unnamed_field", "absent_field"
+UNLISTED, UNNAMED, ABSENT, MISFIT = "unlisted_label", "unnamed_field", "absent_field", "misfit_value"
 
 _MESSAGES = {
     UNLISTED: "the schema does not list this label, so it plays no part",
     UNNAMED: "the schema does not name this field, so it plays no part",
     ABSENT: "the schema names this field, but no event has had it so far",
+    MISFIT: "a value does not suit this field of the schema, so it counts as missing",
 }
 _MAX_FIELDS = 32  # of each kind
 _MAX_LABELS = 3  # of each field
@@ -56,10 +57,11 @@ class Drops:
         a schema that is not the settings' own."""
         origin, absent = origin or f"[{self._section}]", list(map(repr, absent))
         labels = [f"{name} = {text!r}" for name, texts in self._labels[UNLISTED].items() for text in texts]
-        fields = list(map(repr, self._labels[UNNAMED]))
+        fields, misfits = (list(map(repr, self._labels[kind])) for kind in (UNNAMED, MISFIT))
         notes = {
             f"labels left out, as {origin} does not list them ({some(labels)})": self.totals[UNLISTED],
             f"values left out, as {origin} does not name their field ({some(fields)})": self.totals[UNNAMED],
+            f"values taken as missing, as they do not suit {origin} ({some(misfits)})": self.totals[MISFIT],
             f"fields of {origin} that never occur ({some(absent)})": len(absent),
         }
         return {note: count for note, count in notes.items() if count}

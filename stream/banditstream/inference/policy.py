@@ -19,6 +19,7 @@ Singles = NDArray[np.float32]
 CLIP = 6.0  # standard deviations; one wild feature must not decide alone
 _FAR = 600.0
 _CHUNK = 512  # rows whose activations stay in the CPU's cache
+_DENSE = 30  # scores that a matrix product gives for the cost of one worked out alone
 
 
 class Scaling(NamedTuple):
@@ -158,11 +159,39 @@ class NetworkPolicy:
         A candidate that `offers` lacks counts as having average features for the request.
         """
         scores = self.pool_scores(contexts, arm_ids, arm_features, offers)
-        # Squeeze, in order, the scores whose exp would be 0: they still rank a slate or a candidate list.
-        scores -= scores.max(axis=1, keepdims=True, initial=-np.inf)
-        if (far := scores < -_FAR).any():
-            scores[far] = -_FAR - np.log1p(-_FAR - scores[far])
-        return _softmax(scores)
+        return _softmax(_squeezed(scores - scores.max(axis=1, keepdims=True, initial=-np.inf)))
+
+    def offer_weights(
+        self,
+        contexts: Floats,
+        starts: Ints,
+        arms: Ints,
+        arm_ids: Sequence[str],
+        arm_features: Floats | None,
+        offered: Floats | None,
+    ) -> Floats:
+        """`pool_probabilities` up to a factor for each row, at a cost that follows the candidates listed.
+
+        Row i lists `arms[starts[i]:starts[i + 1]]`, which are positions in `arm_ids`. `offered` has their
+        features for that request.
+        """
+        rows, scores = np.repeat(np.arange(len(contexts)), np.diff(starts)), np.empty(len(arms))
+        hidden = np.ones((len(contexts), self.own.shape[1]), np.float32)
+        hidden[:, :-1] = self._hidden(contexts)
+        if len(contexts) * len(arm_ids) <= _DENSE * len(arms):
+            scores[:] = (hidden @ self._pool_vectors(arm_ids, arm_features).T)[rows, arms]
+        else:
+            for start in range(0, len(arms), 8 * _CHUNK):
+                part = slice(start, start + 8 * _CHUNK)
+                ids = [arm_ids[arm] for arm in arms[part].tolist()]
+                vectors = self._pool_vectors(ids, None if arm_features is None else arm_features[arms[part]])
+                scores[part] = np.einsum("ij,ij->i", hidden[rows[part]], vectors)
+        if self.candidate and offered is not None:
+            scaling, weights = self.candidate
+            scores += np.einsum("ij,ij->i", scaling.apply(offered), (hidden @ weights.T)[rows])
+        highest = np.full(len(contexts), -np.inf)
+        np.maximum.at(highest, rows, scores)
+        return np.exp(_squeezed(scores - highest[rows]))
 
     def pool_scores(
         self,
@@ -221,13 +250,24 @@ class NetworkPolicy:
         table = _table(contexts, self.context_dim, "contexts")
         scores = np.empty((len(table), len(vectors)))
         for start in range(0, len(table), _CHUNK):
-            hidden = self.context_scaling.apply(table[start : start + _CHUNK])
-            for weights, biases in self.layers:
-                hidden = hidden @ weights
-                hidden += biases
-                np.maximum(hidden, 0, out=hidden)
+            hidden = self._hidden(table[start : start + _CHUNK])
             np.add(hidden @ vectors[:, :-1].T, vectors[:, -1], out=scores[start : start + _CHUNK])
         return scores
+
+    def _hidden(self, contexts: Floats) -> Singles:
+        hidden = self.context_scaling.apply(contexts)
+        for weights, biases in self.layers:
+            hidden = hidden @ weights
+            hidden += biases
+            np.maximum(hidden, 0, out=hidden)
+        return hidden
+
+
+def _squeezed(leads: Floats) -> Floats:
+    """Squeeze, in order, the leads whose exp would be 0: they still rank a slate or a candidate list."""
+    if (far := leads < -_FAR).any():
+        leads[far] = -_FAR - np.log1p(-_FAR - leads[far])
+    return leads
 
 
 def _softmax(scores: Floats) -> Floats:

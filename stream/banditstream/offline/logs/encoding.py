@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from banditstream.features.encoders import Encoder, Named, Value, Vectors
+from banditstream.features.forgiving import Forgiving
 from banditstream.features.survey import usual_form
 
 Schema = dict[str, object]
@@ -18,7 +19,7 @@ def fitting_encoder(runs: Iterable[Sequence[Value]], side: str) -> tuple[Encoder
     form = usual_form(runs)
     if isinstance(form, int):
         return Vectors(form, side, "most arms have" if side == "arm" else "most in the log have"), None
-    return (None, None) if form is None else (Named(form, side), form)
+    return (None, None) if form is None else (Forgiving(form, side), form)
 
 
 def start_counting(encoder: Encoder | None) -> None:

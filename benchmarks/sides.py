@@ -16,6 +16,7 @@ from tests.broker import CACHE
 from tests.deployment import Deployment
 
 ROOT = Path(__file__).parents[1]
+NO_SCHEMA = {"context_dim": None, "arm_dim": None}
 JOIN = {"window_s": 0.5, "grace_s": 0.0, "max_decision_delay_s": math.inf}
 
 
@@ -38,14 +39,16 @@ def quix_python():
 class Side(ExitStack):
     """`peer` names a function of `stream_peers`; without one, real workers run. `sections` are settings."""
 
-    def __init__(self, address, peer=None, *, workers=1, partitions=12, arms=20, slots=1, **sections):
+    def __init__(
+        self, address, peer=None, *, workers=1, partitions=12, arms=20, slots=1, events=None, **sections
+    ):
         super().__init__()
         folder = self.enter_context(tempfile.TemporaryDirectory())
         self.deployment = self.enter_context(
             Deployment(address, folder, partitions, **{"join": JOIN, **sections})
         )
         settings = self.deployment.settings
-        self.events = site_events(settings, Site(live=arms, slots=slots, lifetime=math.inf), seed=1)
+        self.events = events or site_events(settings, Site(live=arms, slots=slots, lifetime=math.inf), seed=1)
         self.load = self.enter_context(loading(settings.kafka, self.events, self._check))
         if peer:
             python = sys.executable if peer == "bare" else quix_python()

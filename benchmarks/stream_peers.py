@@ -72,6 +72,30 @@ def quix_vowpal(address, prefix):
     quix(address, prefix, decide)
 
 
+def quix_vowpal_shop(address, prefix):
+    """The same among a request's scored candidates, with the products that the arms topic holds at first."""
+    from confluent_kafka import Consumer
+
+    from benchmarks.vowpal import VowpalLines
+
+    reading = {"group.id": f"{prefix}arms", "auto.offset.reset": "earliest"}
+    consumer, products = Consumer({"bootstrap.servers": address, **reading}), {}
+    consumer.subscribe([f"{prefix}arms"])
+    while (messages := consumer.consume(10_000, 1)) or not products:
+        products |= {arm["id"]: arm["features"] for arm in (orjson.loads(each.value()) for each in messages)}
+    consumer.close()
+    rng, learner = random.Random(0), VowpalLines(products)
+
+    def decide(event):
+        shown = learner.choose_lines(learner.lines(event))
+        learner.learn(shown, float(rng.random() < 0.04))
+        arm = event["candidates"][shown.position]["id"]
+        return {**event, "arms": [arm], "propensities": [shown.probability]}
+
+    quix(address, prefix, decide)
+
+
 if __name__ == "__main__":
     gc.set_threshold(200_000)  # as in the worker
-    {"bare": bare, "quix": quix, "quix_vowpal": quix_vowpal}[sys.argv[1]](*sys.argv[2:])
+    peers = {peer.__name__: peer for peer in (bare, quix, quix_vowpal, quix_vowpal_shop)}
+    peers[sys.argv[1]](*sys.argv[2:])

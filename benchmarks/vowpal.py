@@ -30,7 +30,9 @@ class Vowpal:
         return self._parse(f"|a id{name} {_numbers(features)}")
 
     def choose(self, context: Sequence[float], arms: list[Any]) -> Shown:
-        examples = [self._parse(f"shared |u {_numbers(context)}"), *arms]
+        return self._choose([self._parse(f"shared |u {_numbers(context)}"), *arms])
+
+    def _choose(self, examples: list[Any]) -> Shown:
         draw = self._random()
         for position, probability in self._workspace.predict_one(examples):
             draw -= probability
@@ -45,3 +47,24 @@ class Vowpal:
         arm.set_label(vw.CBLabel(label=(-reward, shown.probability)))
         self._workspace.learn_one(shown.examples)
         arm.set_label(self._unlabelled)
+
+
+class VowpalLines(Vowpal):
+    """For the simulated shop, whose candidates have new features in each request. It gets every field."""
+
+    def __init__(self, products: dict[str, dict[str, str]]) -> None:
+        super().__init__("--quiet")
+        self._products = {
+            name: f"|a {name} " + " ".join(f"{key}={label.replace(' ', '_')}" for key, label in own.items())
+            for name, own in products.items()
+        }
+
+    def lines(self, request: dict[str, Any]) -> list[str]:
+        context, products = request["context"], self._products
+        visitor = f"{request['user']} {context['device']} {context['geo']['country']} age:{context['age']}"
+        line = "{} score:{score} price:{price} discount:{discount}".format
+        listed = [line(products[each["id"]], **each["features"]) for each in request["candidates"]]
+        return [f"shared |u {visitor}", *listed]
+
+    def choose_lines(self, lines: list[str]) -> Shown:
+        return self._choose(list(map(self._parse, lines)))

@@ -1,4 +1,4 @@
-"""A simulated shop's requests through the whole engine, and through a worker on Kafka, against Vowpal Wabbit."""
+"""A simulated shop's requests through the whole engine and through a worker, against Vowpal Wabbit."""
 
 import argparse
 import math

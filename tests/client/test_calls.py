@@ -71,7 +71,7 @@ def test_in_an_event_loop_a_report_is_awaited(client, deployment):
     asyncio.run(report())
     clicks = sorted(deployment.read("clicks"), key=lambda click: click.pop("ts") and click["id"])
     assert clicks == [
-        {"id": "1", "reward": 1},
+        {"id": "1"},
         {"id": "2", "arm": "a", "shown": False},
         {"id": "3", "activate": True},
     ]

@@ -1,13 +1,22 @@
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditstream.features.catalogue import Catalogue
+from banditstream.engine.descriptions import Descriptions
+from banditstream.engine.joining.examples import Examiner
+from banditstream.engine.names import Names
+from banditstream.features.catalogue import Catalogue, merged
+from banditstream.features.choice import Fields
 from banditstream.features.sparse import Values, encode_arms, encode_candidates, encode_contexts, hash_arms
+from banditstream.formats.packing import unpack_ints
+from banditstream.formats.text import from_rows
+from banditstream.model.wide.rows import Sparse
+from banditstream.settings import parse_settings
 
 NAMES = st.sampled_from(["a", "b", "é", 'q"', "a long name, with: [marks]", ""])
 LEAVES = (
@@ -56,6 +65,7 @@ def test_keys_stand_for_paths_and_labels_however_the_json_is_spelled(rows):
 
 
 IDS = st.sampled_from([0, "0", -7, "p1", "pé", 'a"b', "x" * 256, "é" * 256])
+RECORDS = st.dictionaries(IDS.map(str), OBJECTS, max_size=3)
 CANDIDATES = IDS | st.fixed_dictionaries(
     {"id": IDS}, optional={"features": st.none() | OBJECTS, "note": JSON}
 )
@@ -88,10 +98,44 @@ def test_candidates_join_their_arms_records(records, requests):
         assert joined.offers.arms[offers].tolist() == hash_arms(list(wanted)).tolist()
         for offer, (arm, own) in zip(offers, wanted.items(), strict=True):
             ours, theirs = (encode_arms(values(each))[0].keys.tolist() for each in (own, pool.get(arm)))
-            merged = ours + [key for key in theirs if key >> 32 not in {each >> 32 for each in ours}]
-            assert Counter(joined.offers.features.take(offers[:1] * 0 + offer).keys.tolist()) == Counter(
-                merged
-            )
+            both = ours + [key for key in theirs if key >> 32 not in {each >> 32 for each in ours}]
+            assert Counter(joined.offers.features.take(offers[:1] * 0 + offer).keys.tolist()) == Counter(both)
+
+
+@settings(deadline=None, derandomize=True, max_examples=100)
+@given(
+    st.lists(
+        st.tuples(OBJECTS, st.lists(CANDIDATES, max_size=5), st.dictionaries(IDS.map(str), OBJECTS)),
+        max_size=3,
+    ),
+    st.lists(IDS.map(str), min_size=1, max_size=3, unique=True),
+    st.permutations(["context", "candidates", "arm_features", "slot_ids", "logged"]),
+    st.sampled_from([{}, {"ensure_ascii": False, "separators": (",", ":")}]),
+)
+def test_what_was_shown_is_read_back_from_a_decision_however_it_is_laid_out(decisions, arms, order, spelling):
+    present, notes, contexts, shown, places = Descriptions(), [], [], [], []
+    present.note("p1", b'{"b": "now"}')
+    for context, listed, records in [({"a": 1}, ["p1"], {}), *decisions]:
+        fields = {"context": context, "candidates": listed, "arm_features": records, "slot_ids": ["]", 1]}
+        fields = {name: fields.get(name, True) for name in order if fields.get(name, True)}
+        notes.append(b"," + json.dumps(fields, **spelling).encode()[1:-1])
+        contexts.append(context)
+        ids = [str(each["id"] if isinstance(each, dict) else each) for each in listed]
+        for arm in arms:
+            places.append(ids.index(arm) if arm in ids else 0)
+            own = listed[places[-1]] if arm in ids else None
+            record = records.get(arm, present.live.get(arm))
+            shown.append((own.get("features") if isinstance(own, dict) else None, record))
+    names, count = Names(), len(notes)
+    slots = np.arange(count + 1) * len(arms), names.number(arms * count)
+    table = SimpleNamespace(size=count, notes=from_rows(notes), starts=slots[0], arms=slots[1])
+    examples = Examiner(Fields(parse_settings({})), present).examples(table, names)
+    own, records = (encode_arms(values(*column))[0] for column in zip(*shown, strict=True))
+    expected = Sparse.concat([encode_contexts(values(*contexts))[0], merged(own, records)])
+    assert unpack_ints(examples.places, 4).tolist() == places
+    assert unpack_ints(examples.sizes, 2).tolist() == np.diff(expected.starts).tolist()
+    assert examples.keys == expected.keys.tobytes()
+    assert np.allclose(np.frombuffer(examples.values), expected.values, 1e-12)
 
 
 def test_the_hashes_never_change():

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
 import msgspec
+import orjson
 import structlog
 
 from banditstream import log_setup
@@ -18,6 +19,7 @@ from banditstream.client.follower import Follower
 from banditstream.client.post import Post
 from banditstream.errors import ClusterError, InputError
 from banditstream.formats.events import Click, decode, event_time
+from banditstream.formats.worths import read_click
 from banditstream.inference.deployed import PolicyFile
 from banditstream.settings import Settings, load_settings
 
@@ -116,12 +118,24 @@ class Client:
                 post.log(decision.id, record)
         return decision
 
-    def reward(self, id: Id, reward: float = 1.0, arm: Id | None = None, slot: Id | None = None) -> Stored:
+    def reward(
+        self,
+        id: Id | None,
+        reward: float | None = None,
+        arm: Id | None = None,
+        slot: Id | None = None,
+        *,
+        event: str | None = None,
+        event_id: Id | None = None,
+        amount: float | None = None,
+        user: Id | None = None,
+    ) -> Stored:
         """Returns once Kafka has it, or raises `ClusterError`. In an event loop, await the result instead.
 
-        On a slate, name the `arm`, or the `slot` by its entry in `slot_ids`.
+        The arguments are a click's fields. On a slate, name the `arm`, or the `slot` as in `slot_ids`.
         """
-        return self._report({"id": id, "reward": reward, "arm": arm, "slot": slot}, needs="reward")
+        fields = {"id": id, "reward": reward, "arm": arm, "slot": slot}
+        return self._report(fields | {"event": event, "event_id": event_id, "amount": amount, "user": user})
 
     def not_shown(self, id: Id, arm: Id | None = None, slot: Id | None = None) -> Stored:
         """Leave out the decision, or only the slot that is named. It waits as `reward` does."""
@@ -133,7 +147,7 @@ class Client:
 
     def report_json(self, body: bytes) -> Future[None]:
         """Send a click record. Raises `InputError` at once, and the future holds any `ClusterError`."""
-        return self._send(decode(Click, body))
+        return self._send(read_click(self.settings.rewards, body))
 
     def close(self) -> None:
         """Send what is buffered, which takes up to 15 s if Kafka is down. It also runs at exit."""
@@ -144,11 +158,11 @@ class Client:
             self._threads.post.close()
             self._threads.follower.close()
 
-    def _report(self, fields: dict[str, Any], needs: str = "id") -> Stored:
-        click = decode(Click, _json(fields))
-        if getattr(click, needs) is None:  # JSON has no NaN, so it has become null
-            raise InputError(f"{needs} must be a finite number, not {fields[needs]!r}")
-        stored = self._send(click)
+    def _report(self, fields: dict[str, Any]) -> Stored:
+        for name in ("reward", "amount"):
+            if fields.get(name) is not None and _json({name: fields[name]}).endswith(b":null}"):  # as NaN is
+                raise InputError(f"{name} must be a finite number, not {fields[name]!r}")
+        stored = self.report_json(_json(fields))
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
@@ -165,7 +179,8 @@ class Client:
             raise InputError("outage and chosen_again are fields that only banditstream writes")
         with self._desk.lock:
             self._check_open()
-            return post.report(str(click.id), msgspec.json.encode(click), now_ms)
+            key = click.user if click.id is None else click.id
+            return post.report(str(key), msgspec.json.encode(click), now_ms)
 
     def _running(self) -> _Threads:
         if self._threads is None:
@@ -210,6 +225,10 @@ _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
 def _json(fields: dict[str, Any]) -> bytes:
+    try:
+        return orjson.dumps(fields)  # the quicker of the two, for the plain types that it knows
+    except TypeError:
+        pass
     try:
         return _encode(fields)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:

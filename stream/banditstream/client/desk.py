@@ -53,7 +53,7 @@ class Desk:
     def decide(self, request: AnyRequest, now_ms: int) -> tuple[Decision, bytes | None]:
         """Fills in the request. A retry has no record to log. Raises `InputError`."""
         given = request.id is not None
-        name = request.id = str(request.id) if given else f"{self._random(128):032x}"
+        name = request.id = str(request.id) if given else self._random(128).to_bytes(16).hex()
         if given and (known := self._answers.get(name)) and now_ms <= known.until_ms:
             self.retries += 1
             return Decision(name, list(known.arms), list(known.propensities), known.bucket), None

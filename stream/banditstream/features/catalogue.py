@@ -1,12 +1,13 @@
 """Published arms' features, kept where a kernel can join them with a request's candidates."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from banditstream.arrays import Bytes, Floats, Hashes, Ints, Mask
+from banditstream.arrays import Bytes, Floats, Hashes, Ints
 from banditstream.features.sparse import (
     ARM,
     FEATURES,
@@ -18,14 +19,14 @@ from banditstream.features.sparse import (
     Listed,
     hash_arms,
 )
-from banditstream.model.compiling import entry, inline
+from banditstream.formats.text import Text, from_rows
+from banditstream.model.compiling import entry, inline, pinned
 from banditstream.model.wide.rows import Offers, Sparse
 
 _HASH, _START, _COUNT = range(3)  # the columns of the index
 _RETIRED = -1  # in place of a count
 _OBJECT = ord("{")
 _U = np.uint64
-_LISTED = np.zeros(1, np.bool_)
 
 
 class Joined(NamedTuple):
@@ -38,22 +39,24 @@ class Joined(NamedTuple):
     unknown: int  # ids with no record and no features of their own, and retired arms
 
     def ids(self, offers: Ints) -> list[str]:
-        text, found, lines = self.listed.source.text, self.listed.found, self.lines[offers].tolist()
+        text, found, lines = self.listed.source.text, self.listed.found.data, self.lines[offers].tolist()
         return [self.pool[-1 - line] if line < 0 else listed_id(text, found, line) for line in lines]
 
-    def written(self) -> list[bytes]:
+    def written(self) -> Text:
         """Each request's candidates as JSON: as they were sent, less those that were skipped."""
         source, found, starts = self.listed.source, self.listed.found, self.offers.starts
+        if not (shortened := np.flatnonzero(np.diff(starts) < np.diff(self.listed.starts)).tolist()):
+            return source.column
         rows = source.rows()
-        if len(found) != len(self.lines) or self.pool:
-            for at in np.flatnonzero(np.diff(starts) < np.diff(self.listed.starts)).tolist():
-                bounds = found[self.lines[starts[at] : starts[at + 1]], WHOLE : WHOLE_END + 1].tolist()
-                rows[at] = b"[%b]" % b",".join([source.text[first:end] for first, end in bounds])
-        return rows
+        for at in shortened:
+            bounds = found[self.lines[starts[at] : starts[at + 1]], WHOLE : WHOLE_END + 1].tolist()
+            rows[at] = b"[%b]" % b",".join([source.text[first:end] for first, end in bounds])
+        return from_rows(rows)
 
 
-def listed_id(text: bytes, found: Ints, line: int) -> str:
-    name = text[found.item(line, ID) : found.item(line, ID_END)].decode()
+def listed_id(text: bytes, found: Any, line: int) -> str:
+    """`found` is a memoryview of `Listed.found`."""
+    name = text[found[line, ID] : found[line, ID_END]].decode()
     return msgspec.json.decode(f'"{name}"', type=str) if "\\" in name else name
 
 
@@ -109,8 +112,8 @@ class Catalogue:
         """With `fill`, a request that has null in place of its candidates is offered every live arm."""
         whole_pool = listed.unlisted() if fill else []
         ids, pool = self._sorted() if len(whole_pool) else ([], listed.starts[:0])
-        everything = np.zeros(len(listed.starts) - 1, np.bool_)
-        everything[whole_pool] = True
+        everything = np.zeros(len(listed.starts) - 1, np.int64)
+        everything[whole_pool] = 1
         most = len(listed.found) + len(whole_pool) * len(pool)
         starts, table = np.empty_like(listed.starts), np.empty((5, most + 1), np.int64)
         seen = np.zeros(2 << int(np.diff(listed.starts).max(initial=0)).bit_length(), np.int64)
@@ -126,32 +129,26 @@ class Catalogue:
             table,
         )
         count = starts[-1]
-        features = _merged(self._index, self._keys, self._values, listed, table, count, size)
+        features = _merged(self._index, self._keys, self._values, *listed[2:], table, count, size)
         offers = Offers(starts, table[0, :count].view(np.uint64), table[1, :count], features)
         return Joined(offers, table[2, :count], listed, ids, unknown)
 
-    def join_whole(
-        self, data: Bytes, bounds: Ints, found: Ints, keys: Hashes, values: Floats, table: Ints, into: Offers
-    ) -> bool:
-        """As `join` for one request, into offers that are rows of `table`. False unless all of them fit."""
-        count, index, (_, merged_keys, merged_values) = bounds.item(1), self._index, into.features
-        seen = np.zeros(2 << count.bit_length(), np.int64)
-        size, _ = _select(index, data, bounds, found, _LISTED, bounds, seen, into.starts, table)
-        if into.starts.item(1) < count or size >= len(merged_keys):
-            return False
-        starts = table[4, : count + 1]
-        _merge(
-            index, self._keys, self._values, found, keys, values, table, starts, merged_keys, merged_values
-        )
-        return True
+    def join_whole(self, count: int, *arrays: NDArray[Any]) -> bool:
+        """As `join` for one request, with the further arguments of `_join_whole`."""
+        return _join_pinned(self._index, self._keys, self._values, count, *arrays)
 
     def shown(self, joined: Joined, arms: Hashes) -> tuple[Ints, Sparse]:
-        """`shown_features` for a single request, with the arms' present records."""
-        lines = np.empty(len(arms), np.int64)
+        """The places and features of arms that a single request showed, with their present records.
+
+        An arm that it does not list has place 0, and only the features of its record.
+        """
+        lines, table = np.empty(len(arms), np.int64), np.empty((5, len(arms) + 1), np.int64)
         _find_all(self._index, arms.view(np.int64), lines)
-        offered = joined.listed.found[joined.lines[joined.lines >= 0]]
-        listed = joined.listed._replace(starts=np.array([0, len(offered)]), found=offered)
-        return shown_features(listed, np.zeros(len(arms), np.int64), arms, self._features(lines))
+        listed = joined.listed._replace(found=joined.listed.found[joined.lines[joined.lines >= 0]])
+        size = _locate(listed.found, arms.view(np.int64), self._index, lines, table)
+        return table[1, :-1], _merged(
+            self._index, self._keys, self._values, *listed[2:], table, len(arms), size
+        )
 
     def _sorted(self) -> tuple[list[str], Ints]:
         if self._pool is None:
@@ -182,34 +179,41 @@ class Catalogue:
         self._keys[: len(keys)], self._values[: len(keys)] = keys, values
 
 
-def shown_features(listed: Listed, requests: Ints, arms: Hashes, records: Sparse) -> tuple[Ints, Sparse]:
-    """For arms that these requests showed, each with its record: their places, and their features as offers.
-
-    An arm that its request does not list has place 0, and only the features of its record.
-    """
-    index = np.column_stack([arms.view(np.int64), records.starts[:-1], np.diff(records.starts)])
-    table = np.empty((5, len(arms) + 1), np.int64)
-    size = _locate(listed.starts, listed.found, requests, index, table)
-    return table[1, :-1], _merged(index, records.keys, records.values, listed, table, len(arms), size)
+def merged(own: Sparse, records: Sparse) -> Sparse:
+    """Row by row, a candidate's own features with those of its arm's record, as in an offer."""
+    count = len(own.starts) - 1
+    found, index = np.empty((count, FEATURES_END + 1), np.int64), np.empty((count, 3), np.int64)
+    found[:, FEATURES], found[:, FEATURES_END] = own.starts[:-1], own.starts[1:]
+    index[:, _START], index[:, _COUNT] = records.starts[:-1], np.diff(records.starts)
+    table, size = np.tile(np.arange(count + 1), (5, 1)), len(own.keys) + len(records.keys)
+    return _merged(index, *records[1:], found, *own[1:], table, count, size)
 
 
 def _merged(
-    index: Ints, keys: Hashes, values: Floats, listed: Listed, table: Ints, count: int, size: int
+    index: Ints,
+    arm_keys: Hashes,
+    arm_values: Floats,
+    found: Ints,
+    own_keys: Hashes,
+    own_values: Floats,
+    table: Ints,
+    count: int,
+    size: int,
 ) -> Sparse:
-    starts, own_keys, own_values = table[4, : count + 1], np.empty(size, np.uint64), np.empty(size)
-    _merge(index, keys, values, listed.found, listed.keys, listed.values, table, starts, own_keys, own_values)
-    return Sparse(starts, own_keys[: starts[-1]], own_values[: starts[-1]])
+    starts, keys, values = table[4, : count + 1], np.empty(size, np.uint64), np.empty(size)
+    _merge(index, arm_keys, arm_values, found, own_keys, own_values, table, starts, keys, values)
+    return Sparse(starts, keys[: starts[-1]], values[: starts[-1]])
 
 
 @entry
-def _locate(bounds: Ints, found: Ints, requests: Ints, index: Ints, out: Ints) -> int:
-    """As `_select`, for one given arm of each of `requests`."""
+def _locate(found: Ints, arms: Ints, index: Ints, lines: Ints, out: Ints) -> int:
+    """As `_select`, for given arms of one request, which have these lines in the index."""
     size = 0
-    for i in range(len(requests)):
-        out[1, i], out[2, i], out[3, i], size = 0, -1, i, size + index[i, _COUNT]
-        for line in range(bounds[requests[i]], bounds[requests[i] + 1]):
-            if found[line, ARM] == index[i, _HASH]:
-                out[1, i], out[2, i] = line - bounds[requests[i]], line
+    for i in range(len(arms)):
+        out[1, i], out[2, i], out[3, i], size = 0, -1, lines[i], size + max(index[lines[i], _COUNT], 0)
+        for line in range(len(found)):
+            if found[line, ARM] == arms[i]:
+                out[1, i], out[2, i] = line, line
                 size += found[line, FEATURES_END] - found[line, FEATURES]
                 break
     return size
@@ -247,7 +251,7 @@ def _select(
     data: Bytes,
     bounds: Ints,
     found: Ints,
-    everything: Mask,
+    everything: Ints,
     pool: Ints,
     seen: Ints,
     starts: Ints,
@@ -316,3 +320,40 @@ def _merge(
                     lacking &= (keys[j] ^ key) >> _U(32) != 0
             keys[_U(count)], values[_U(count)], count = key, arm_values[_U(i)], count + lacking
         starts[offer + 1] = count
+
+
+@entry
+def _join_whole(
+    index: Ints,
+    arm_keys: Hashes,
+    arm_values: Floats,
+    count: int,
+    data: Bytes,
+    found: Ints,
+    own_keys: Hashes,
+    own_values: Floats,
+    table: Ints,
+    keys: Hashes,
+    values: Floats,
+) -> bool:
+    """`_select` and `_merge` for one request. False unless all of its candidates are offered, and fit.
+
+    `table` has their five rows, a row whose first two places get the offers' bounds, and one to work in.
+    """
+    size = 2
+    while size <= 2 * count:
+        size *= 2
+    starts, bounds, seen = table[5, :2], table[5, 2:4], table[6, :size]
+    bounds[0], bounds[1] = 0, count
+    for at in range(size):
+        seen[at] = 0
+    size, _ = _select(index, data, bounds, found, table[5, 4:5], bounds, seen, starts, table)
+    if starts[1] < count or size >= len(keys):
+        return False
+    _merge(
+        index, arm_keys, arm_values, found, own_keys, own_values, table, table[4, : count + 1], keys, values
+    )
+    return True
+
+
+_join_pinned: Callable[..., bool] = pinned(_join_whole)

@@ -1,17 +1,17 @@
 """JSON taken as it comes: contexts, arm features and candidates as hashed features. It keeps no state."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from banditstream.arrays import Bytes, Floats, Hashes, Ints
+from banditstream.arrays import Bytes, Floats, Hashes, Ints, Mask
 from banditstream.features import walk
 from banditstream.formats.events import MAX_DEPTH, Candidate, Id
 from banditstream.formats.lessons import user_keys
-from banditstream.formats.text import json_column
+from banditstream.formats.text import Text, json_column, starts_with_separators
 from banditstream.model.wide.rows import MAX_VALUES, Sparse
 
 Json = bytes | msgspec.Raw  # one valid value, with no blank before it
@@ -26,7 +26,7 @@ _CAUSES = {
     walk.NOT_FINITE: "holds a number that is not finite",
     walk.MISSHAPEN: "must be an object or a list",
 }
-_BACKSLASH, _NEWLINE, _RETURN = b"\\\n\r"
+_BACKSLASH, _NEWLINE, _RETURN, _COMMA = b"\\\n\r,"
 END = b"]" * 8  # the kernels read eight bytes at a time
 
 
@@ -43,11 +43,15 @@ class Values(NamedTuple):
         if is_respelled(text):
             rows = [_respelled(bytes(row), at, causes) for at, row in enumerate(rows)]
             text = b"\t".join([*rows, END])
-        return cls(text, np.array([0, *accumulate([len(row) + 1 for row in rows])]), causes)
+        return cls(text, starts_with_separators(rows), causes)
 
     @property
     def data(self) -> Bytes:
         return np.frombuffer(self.text, np.uint8)
+
+    @property
+    def column(self) -> Text:
+        return Text(self.data[: self.starts[-1]], self.starts)
 
     def row(self, at: int) -> bytes:
         return self.text[self.starts[at] : self.starts[at + 1] - 1]
@@ -55,8 +59,9 @@ class Values(NamedTuple):
     def rows(self) -> list[bytes]:
         return [self.text[first : end - 1] for first, end in pairwise(self.starts.tolist())]
 
-    def starting_with(self, byte: int) -> list[int]:
-        return [at for at, first in enumerate(self.starts[:-1].tolist()) if self.text[first] == byte]
+    def are(self, first_byte: int) -> Mask:
+        found: Mask = self.data[self.starts[:-1]] == first_byte
+        return found
 
 
 def is_respelled(text: bytes) -> bool:
@@ -93,7 +98,8 @@ class Listed(NamedTuple):
 
     def unlisted(self) -> list[int]:
         """The requests that have null in place of a list."""
-        return self.source.starting_with(ord("n"))
+        rows: list[int] = np.flatnonzero(self.source.are(ord("n"))).tolist()
+        return rows
 
     def between(self, first: int, last: int) -> "Listed":
         source, starts = (
@@ -115,20 +121,27 @@ def encode_arms(rows: Values) -> tuple[Sparse, dict[int, str]]:
 
 
 def _encode(rows: Values, root: np.uint64, name: str) -> tuple[Sparse, dict[int, str]]:
-    most, faults = len(rows.text) // 2, np.empty(len(rows.starts) - 1, np.uint8)
-    starts, keys, values = np.empty_like(rows.starts), np.empty(most, np.uint64), np.empty(most)
-    walk.walk_rows(
-        rows.data, rows.starts, root, starts, keys, values, faults, np.empty(walk.STACK, np.uint64)
-    )
+    features, faults = features_at(rows.data, rows.starts[:-1], root, _most_values(rows))
     causes = {at: _CAUSES[faults[at]] for at in faults.nonzero()[0].tolist()} | rows.causes
-    return Sparse(starts, keys[: starts[-1]], values[: starts[-1]]), {
-        at: f"{name} {cause}" for at, cause in causes.items()
-    }
+    return features, {at: f"{name} {cause}" for at, cause in causes.items()}
+
+
+def features_at(data: Bytes, places: Ints, root: np.uint64, most: int) -> tuple[Sparse, Bytes]:
+    """The features of the values at these places, which have at most so many in all, and their faults."""
+    starts, faults = np.empty(len(places) + 1, np.int64), np.empty(len(places), np.uint8)
+    keys, values = np.empty(most, np.uint64), np.empty(most)
+    walk.walk_rows(data, places, root, starts, keys, values, faults, np.empty(walk.STACK, np.uint64))
+    return Sparse(starts, keys[: starts[-1]], values[: starts[-1]]), faults
+
+
+def _most_values(rows: Values) -> int:
+    """A close bound, since fresh memory is slow: arrays of a modest size reuse that of the last batch."""
+    return int(np.count_nonzero(rows.data == _COMMA)) + len(rows.starts)
 
 
 def encode_candidates(rows: Values) -> tuple[Listed, dict[int, str]]:
     """Each row is a list of candidates, or null."""
-    most, faults = len(rows.text) // 2, np.empty(len(rows.starts) - 1, np.uint8)
+    most, faults = _most_values(rows), np.empty(len(rows.starts) - 1, np.uint8)
     starts, found = np.empty_like(rows.starts), np.empty((most, FEATURES_END + 1), np.int64)
     keys, values, stack = np.empty(most, np.uint64), np.empty(most), np.empty(walk.STACK, np.uint64)
     walk.walk_candidates(rows.data, rows.starts, starts, found, keys, values, faults, stack)
@@ -150,8 +163,8 @@ def _candidates_cause(row: bytes, fault: int) -> str:
 
 
 def hash_arms(ids: Sequence[str | int]) -> Hashes:
-    rows, arms = Values.of([msgspec.json.encode(arm) for arm in ids]), np.empty(len(ids), np.uint64)
-    walk.hash_arms(rows.data, rows.starts, arms)
+    rows, arms = json_column([*ids, END.decode()]), np.empty(len(ids), np.uint64)
+    walk.hash_arms(*rows, arms)
     return arms
 
 

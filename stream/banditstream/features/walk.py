@@ -22,8 +22,10 @@ _U = np.uint64
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _MINUS, _DOT, _SPACE, _ZERO = b'"\\,:-. 0'
 _OBJECT, _OBJECT_END, _LIST, _LIST_END, _TRUE, _FALSE, _NULL, _EXPONENT = b"{}[]tfne"
 _ONES, _HIGHS, _FIELD = _U(0x0101010101010101), _U(0x8080808080808080), _U(0xFFFFFFFF00000000)
-_ID = _U(int.from_bytes(b'"id"', "little"))
-_FEATURES = _U(int.from_bytes(b"features", "little"))
+_ID, _FEATURES, _CONTEXT, _CANDIDATES, _RECORDS = (
+    _U(int.from_bytes(start, "little"))
+    for start in (b'"id"', b"features", b'context"', b"candidat", b"arm_feat")
+)
 _TENS = 10.0 ** np.arange(23)
 _LONGEST_ID = 256
 
@@ -180,6 +182,17 @@ def walk_rows(
 
 
 @inline
+def _is_id(data: Bytes, at: int) -> bool:
+    """Of the name whose opening quote is at `at`."""
+    return bool(word_at(data, at) & ~_FIELD == _ID)
+
+
+@inline
+def _is_features(data: Bytes, at: int, end: int) -> bool:
+    return bool(end - at == 9 and word_at(data, at + 1) == _FEATURES)
+
+
+@inline
 def _identify(data: Bytes, at: int) -> tuple[int, int, int]:
     """The text of the id at `at`, and where the id ends. The text is empty if it is no id."""
     if data[_U(at)] == _QUOTE:
@@ -204,6 +217,45 @@ def hash_arms(data: Bytes, rows: Ints, arms: Hashes) -> None:
         arms[row] = _hash(data, first, last, ITEM)
 
 
+@helper
+def _walk_list(
+    data: Bytes, at: int, found: Ints, line: int, keys: Hashes, values: Floats, count: int, stack: Hashes
+) -> tuple[int, int, int]:
+    """Add the candidates of the list or null at `at`. Returns the next line, the new count and a fault."""
+    if data[at] != _LIST:
+        return line, count, FINE if data[at] == _NULL else MISSHAPEN
+    at, fault = _next(data, at + 1), FINE
+    while data[_U(at)] != _LIST_END:
+        begin, before, first, last = at, count, 0, 0
+        if data[_U(at)] != _OBJECT:
+            first, last, at = _identify(data, at)
+        else:
+            at = _next(data, at + 1)
+            while data[_U(at)] != _OBJECT_END:
+                end = _string_end(data, at + 1)
+                is_id, is_features = _is_id(data, at), _is_features(data, at, end)
+                at = _next(data, end + 1)
+                if is_id:
+                    first, last, at = _identify(data, at)
+                    fault = MISSHAPEN if first == last else FINE
+                elif is_features:
+                    at, count, fault = _walk_value(data, at, ITEM, keys, values, before, stack)
+                else:
+                    at, _, fault = _walk_value(data, at, ITEM, keys, values, count, stack)
+                    fault = FINE if fault == MISSHAPEN else fault
+                if fault:
+                    return line, count, fault
+                at = _next(data, at)
+            at += 1
+        if first == last:
+            return line, count, MISSHAPEN
+        own = found[_U(line)]
+        own[0], own[1], own[2] = int64(_hash(data, first, last, ITEM)), first, last
+        own[3], own[4], own[5], own[6] = begin, at, before, count
+        line, at = line + 1, _next(data, at)
+    return line, count, FINE
+
+
 @entry
 def walk_candidates(
     data: Bytes,
@@ -219,41 +271,122 @@ def walk_candidates(
 
     `found` gets a line for each candidate, with the columns named in `sparse.py`.
     """
-    line = count = starts[0] = int64(0)
+    count = starts[0] = int64(0)
     for row in range(len(faults)):
-        at, fault, kept = rows[row], FINE, count
-        if data[at] == _LIST:
-            at = _next(data, at + 1)
-            while data[_U(at)] != _LIST_END and not fault:
-                begin, before, first, last = at, count, 0, 0
-                if data[_U(at)] != _OBJECT:
-                    first, last, at = _identify(data, at)
-                else:
-                    at = _next(data, at + 1)
-                    while data[_U(at)] != _OBJECT_END and not fault:
-                        end = _string_end(data, at + 1)
-                        is_id = word_at(data, at) & ~_FIELD == _ID
-                        is_features = end - at == 9 and word_at(data, at + 1) == _FEATURES
-                        at = _next(data, end + 1)
-                        if is_id:
-                            first, last, at = _identify(data, at)
-                            fault = MISSHAPEN if first == last else FINE
-                        elif is_features:
-                            at, count, fault = _walk_value(data, at, ITEM, keys, values, before, stack)
-                        else:
-                            at, _, fault = _walk_value(data, at, ITEM, keys, values, count, stack)
-                            fault = FINE if fault == MISSHAPEN else fault
-                        at = _next(data, at)
-                    at += 1
-                fault = fault or (MISSHAPEN if first == last else FINE)
-                found[line, 0] = int64(_hash(data, first, last, ITEM))
-                found[line, 1], found[line, 2], found[line, 3], found[line, 4] = first, last, begin, at
-                found[line, 5], found[line, 6] = before, count
-                line += 1
-                if not fault:
-                    at = _next(data, at)
-        elif data[at] != _NULL:
-            fault = MISSHAPEN
-        if fault:
-            line, count = starts[row], kept
-        faults[row], starts[row + 1] = fault, line
+        line, more, faults[row] = _walk_list(data, rows[row], found, starts[row], keys, values, count, stack)
+        starts[row + 1], count = (starts[row], count) if faults[row] else (line, more)
+
+
+@entry
+def walk_request(
+    data: Bytes, second: int, starts: Ints, found: Ints, keys: Hashes, values: Floats, stack: Hashes
+) -> int:
+    """One context, and its candidates at `second`. Returns their number, which is 0 after any fault.
+
+    The context's features come first in `keys` and `values`, and `starts` gets their bounds.
+    """
+    _, count, fault = _walk_value(data, int64(0), CONTEXT, keys, values, int64(0), stack)
+    if fault:
+        return 0
+    starts[1] = count
+    lines, _, fault = _walk_list(data, second, found, int64(0), keys, values, count, stack)
+    return 0 if fault else lines
+
+
+@inline
+def _skip(data: Bytes, at: int) -> int:
+    """Where the value at `at` ends."""
+    if data[_U(at)] == _QUOTE:
+        return _string_end(data, at + 1) + 1
+    if data[_U(at)] | 32 != _OBJECT:  # nor a list
+        while data[_U(at)] > _SPACE and data[_U(at)] != _COMMA and data[_U(at)] | 32 != _OBJECT_END:
+            at += 1
+        return at
+    depth = 0
+    while True:
+        byte, at = data[_U(at)], at + 1
+        if byte == _QUOTE:
+            at = _string_end(data, at) + 1
+        elif byte | 32 == _OBJECT:
+            depth += 1
+        elif byte | 32 == _OBJECT_END:
+            depth -= 1
+            if not depth:
+                return at
+
+
+@helper
+def _candidate(data: Bytes, at: int) -> tuple[np.uint64, int, int]:
+    """The hash of the candidate at `at`, where its features are or else -1, and where it ends."""
+    first, last, features = 0, 0, -1
+    if data[_U(at)] != _OBJECT:
+        first, last, _ = _identify(data, at)
+        return _hash(data, first, last, ITEM), features, _skip(data, at)
+    at = _next(data, at + 1)
+    while data[_U(at)] != _OBJECT_END:
+        end = _string_end(data, at + 1)
+        value = _next(data, end + 1)
+        if _is_id(data, at):
+            first, last, _ = _identify(data, value)
+        elif _is_features(data, at, end):
+            features = value
+        at = _next(data, _skip(data, value))
+    return _hash(data, first, last, ITEM), features, at + 1
+
+
+@helper
+def _find_listed(data: Bytes, at: int, arms: Hashes, places: Ints, features: Ints, whole: bool) -> int:
+    """Find the arms in the list at `at`. Returns where it ends or, unless it is read `whole`, maybe -1."""
+    at, place, wanted = _next(data, at + 1), 0, len(arms)
+    while data[_U(at)] != _LIST_END:
+        arm, own, at = _candidate(data, at)
+        for slot in range(len(arms)):
+            if arms[slot] == arm and places[slot] < 0:
+                places[slot], features[slot], wanted = place, own, wanted - 1
+                break
+        if not (wanted or whole):
+            return -1
+        at, place = _next(data, at), place + 1
+    return at + 1
+
+
+@helper
+def _find_records(data: Bytes, at: int, arms: Hashes, records: Ints) -> int:
+    """Find the arms' values in the object at `at`. Returns where it ends."""
+    at = _next(data, at + 1)
+    while data[_U(at)] != _OBJECT_END:
+        end = _string_end(data, at + 1)
+        arm, at = _hash(data, at + 1, end, ITEM), _next(data, end + 1)
+        for slot in range(len(arms)):
+            if arms[slot] == arm:
+                records[slot] = at
+                break
+        at = _next(data, _skip(data, at))
+    return at + 1
+
+
+@entry
+def find_shown(data: Bytes, rows: Ints, slots: Ints, arms: Hashes, contexts: Ints, out: Ints) -> None:
+    """Find what teaches in decisions' fields, which are laid out as `Decisions.notes`, and read no further.
+
+    Row i showed `arms[slots[i]:slots[i + 1]]`. `contexts` gets where each row's is. The rows of `out` get
+    each arm's place among the candidates, where its own features are, and where its record is. What is not
+    found stays -1.
+    """
+    for row in range(len(contexts)):
+        at, own, described = _next(data, rows[row]), slice(slots[row], slots[row + 1]), False
+        while at < rows[row + 1]:
+            end = _string_end(data, at + 1)
+            name, letters, at = word_at(data, at + 1), end - at - 1, _next(data, end + 1)
+            if name == _CANDIDATES and letters == 10 and data[at] == _LIST:
+                whole = contexts[row] < 0 or not described
+                at = _find_listed(data, at, arms[own], out[0, own], out[1, own], whole)
+                if at < 0:
+                    break
+            elif name == _RECORDS and letters == 12 and data[at] == _OBJECT:
+                at, described = _find_records(data, at, arms[own], out[2, own]), True
+            else:
+                if name == _CONTEXT:
+                    contexts[row] = at
+                at = _skip(data, at)
+            at = _next(data, at)

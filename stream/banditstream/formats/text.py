@@ -1,6 +1,6 @@
 """Columns of byte strings, held in two arrays: how they are built and hashed."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import NamedTuple
 
 import msgspec
@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 from numba import njit
 
-from banditstream.arrays import Bytes, Floats, Hashes, Ints
+from banditstream.arrays import Bytes, Floats, Hashes, Ints, starts_of
 from banditstream.kernel_cache import CACHE
 
 _ENCODER = msgspec.json.Encoder()
@@ -53,7 +53,11 @@ def concat(parts: Sequence[Text]) -> Text:
 
 def from_rows(rows: Sequence[bytes]) -> Text:
     """No row may hold a newline."""
-    return _split(bytearray(b"\n".join([*rows, b""])), _NEWLINE, len(rows))
+    return Text(np.frombuffer(bytearray(b"\n").join([*rows, b""]), np.uint8), starts_with_separators(rows))
+
+
+def starts_with_separators(rows: Sequence[Sized]) -> Ints:
+    return starts_of(np.fromiter(map(len, rows), np.int64, len(rows)) + 1)
 
 
 def blank(rows: int) -> Text:
@@ -113,9 +117,10 @@ def _take(data: Bytes, starts: Ints, rows: Ints) -> tuple[Bytes, Ints]:
         new_starts[at + 1] = new_starts[at] + starts[row + 1] - starts[row]
     new_data = np.empty(new_starts[-1], np.uint8)
     for at, row in enumerate(rows):
-        for step in range(starts[row + 1] - starts[row]):
+        to, start = new_starts[at], starts[row]  # read once, so that the copy is made in vectors
+        for step in range(starts[row + 1] - start):
             # Unsigned indices spare numba's check for negative ones.
-            new_data[np.uint64(new_starts[at] + step)] = data[np.uint64(starts[row] + step)]
+            new_data[np.uint64(to + step)] = data[np.uint64(start + step)]
     return new_data, new_starts
 
 

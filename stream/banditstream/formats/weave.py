@@ -16,11 +16,22 @@ from banditstream.kernel_cache import CACHE
 
 _STEP = 32  # bytes copied at a time; every buffer has this many to spare
 _LIST, _BYTES = 0xDD, 0xC6  # MessagePack's marks, each followed by a 32-bit length
+_NEWLINE = ord("\n")
 _unpack = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 def weave(pieces: Iterable[bytes | Text]) -> list[bytes]:
     """One record a row: the pieces in order, each fixed or a column. At least one must be a column."""
+    # The kernel writes a MessagePack list, because msgspec makes bytes objects far faster than `split`.
+    return _unpack(_woven(pieces, listed=True).data.data)
+
+
+def weave_column(pieces: Iterable[bytes | Text]) -> Text:
+    """As `weave`, into a column with a line for each record."""
+    return _woven(pieces, listed=False)
+
+
+def _woven(pieces: Iterable[bytes | Text], listed: bool) -> Text:
     fixed, columns = [b""], []
     for piece in pieces:
         if isinstance(piece, bytes):
@@ -32,10 +43,9 @@ def weave(pieces: Iterable[bytes | Text]) -> list[bytes]:
     bounds = np.array([0, *accumulate(map(len, parts))])
     starts = np.array([column.starts for column in columns])
     rows = starts.shape[1] - 1
-    packed = np.empty(5 + rows * (5 + bounds[len(fixed)]) + bounds[-1], np.uint8)
-    # The kernel writes a MessagePack list, because msgspec makes bytes objects far faster than `split`.
-    size = _weave(np.frombuffer(b"".join(parts), np.uint8), bounds, starts, packed)
-    return _unpack(packed[:size].data)
+    packed, ends = np.empty(5 + rows * (5 + bounds[len(fixed)]) + bounds[-1], np.uint8), starts[0].copy()
+    _weave(np.frombuffer(b"".join(parts), np.uint8), bounds, starts, listed, packed, ends)
+    return Text(packed[: ends[-1]], ends)
 
 
 def _typed_copy_step(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
@@ -73,18 +83,21 @@ def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
 
 # Without numba's runtime, passing an array to a helper costs no reference counting.
 @njit(cache=CACHE, _nrt=False)  # type: ignore[call-overload, untyped-decorator]
-def _weave(source: Bytes, bounds: Ints, starts: Ints, packed: Bytes) -> int:
+def _weave(source: Bytes, bounds: Ints, starts: Ints, listed: bool, packed: Bytes, ends: Ints) -> None:
     """`bounds` divides `source` into the prefixes, the ending and each column's data."""
     columns, rows = len(starts), starts.shape[1] - 1
     _mark(packed, 0, _LIST, rows)
-    at = 5
+    at = ends[0] = 5 * listed
     for row in range(rows):
-        record = at = at + 5
+        record = at = at + 5 * listed
         for column in range(columns):
             at = _append(packed, at, source, bounds[column], bounds[column + 1] - bounds[column])
             start = int(starts[column, row])
             count = int(starts[column, row + 1]) - start - 1
             at = _append(packed, at, source, int(bounds[columns + 1 + column]) + start, count)
         at = _append(packed, at, source, bounds[columns], bounds[columns + 1] - bounds[columns])
-        _mark(packed, record - 5, _BYTES, at - record)
-    return at
+        if listed:
+            _mark(packed, record - 5, _BYTES, at - record)
+        else:
+            packed[at], at = _NEWLINE, at + 1
+        ends[row + 1] = at

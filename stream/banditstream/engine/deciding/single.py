@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from banditstream.engine.deciding.decider import KEY_SEED, Decider, bucket_edges, bucket_seed
 from banditstream.engine.deciding.wide import WideScorer
@@ -18,6 +18,7 @@ from banditstream.formats.decisions import BUCKETS, DEPLOY
 from banditstream.formats.events import Candidate, Choice, Id, RawImpression, RawRequest, Request
 from banditstream.formats.lessons import USER_SEED
 from banditstream.model import spec
+from banditstream.model.compiling import pinned
 from banditstream.settings import Settings
 
 AnyRequest = Request | RawRequest
@@ -52,7 +53,7 @@ class Single:
         self.kind: type[AnyRequest] = RawRequest if issubclass(scorer.kind, RawImpression) else Request
         self._edges, self._buckets = bucket_edges(self._split)
         self._seeds = np.array([KEY_SEED, bucket_seed(settings.buckets.salt), USER_SEED], np.uint64)
-        self._hashes = np.zeros(3, np.uint64)
+        self._hash, self._hashes = pinned(text.hash_pair), np.zeros(3, np.uint64)
         self._asked = spec.Visits(
             np.zeros(1, np.int64), self._hashes[:1], np.ones(1, np.int64), np.zeros(1, np.bool_)
         )
@@ -68,7 +69,7 @@ class Single:
         decider, pool, (hashes, buckets, counts) = self._decider, self._decider.pool, self._views
         learned, name, user = decider.refresh().learned, _encode(request.id), request.user
         unit = name if user is None or user == "" else _encode(user)
-        text.hash_pair(name + unit, len(name), self._seeds, self._hashes)
+        self._hash(name + unit, len(name), self._seeds, self._hashes)
         bucket = self._buckets[bisect_right(self._edges, (hashes[1] >> 11) / 2.0**53)]
         if unit is name:
             hashes[2] = 0
@@ -128,8 +129,9 @@ class Single:
             barred = {*arms, *map(str, exclusions[slot] if slot < len(exclusions) else ())}
             if not (left := [each for name, each in offered.items() if name not in barred]):
                 break
-            candidates: Any = msgspec.Raw(_encode(left)) if self._wide else left
-            own, chances, _, described = self._pick(replace(request, candidates=candidates), 1)
+            narrowed: Any = copy(request)  # unchecked, since a whole pool may be over the limit of a list
+            narrowed.candidates = msgspec.Raw(_encode(left)) if self._wide else left
+            own, chances, _, described = self._pick(narrowed, 1)
             arms, propensities, features = arms + own, propensities + chances, features | (described or {})
             self._asked.keys[:] += np.uint64(0x9E3779B97F4A7C15)
         if not arms:

@@ -1,12 +1,13 @@
 """Deciding with the wide model. Contexts and candidates stay JSON bytes from the event to the decision."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from banditstream.arrays import Hashes, Ints
+from banditstream.arrays import Hashes, Ints, Mask
 from banditstream.engine.deciding.scorer import Chosen, Offer
 from banditstream.engine.deciding.visits import Visits
 from banditstream.engine.pool import Pool
@@ -17,13 +18,14 @@ from banditstream.formats import text
 from banditstream.formats.events import MAX_LOGGED_BYTES, Impression, RawImpression
 from banditstream.formats.lessons import user_keys
 from banditstream.formats.text import Text
+from banditstream.formats.weave import weave_column
 from banditstream.inference import NetworkPolicy
 from banditstream.model import spec
 from banditstream.model.wide.chooser import WideChooser
 from banditstream.model.wide.rows import Sparse
 
 _encode = msgspec.json.Encoder().encode
-_LIST = ord("[")
+_LIST, _NULL = b"[n"
 _OFFERS_AT_ONCE = 200_000
 
 
@@ -43,7 +45,7 @@ class WideVisits(Visits):
         self.written = Values.of([event.context for event in events])
         self.features, causes = encode_contexts(self.written)
         self.listed, others = encode_candidates(Values.of([event.candidates for event in events]))
-        for at in self.written.starting_with(_LIST):
+        for at in np.flatnonzero(self.written.are(_LIST)).tolist():
             try:
                 msgspec.json.decode(self.written.row(at), type=list[float])
             except msgspec.DecodeError:
@@ -114,21 +116,32 @@ class WideScorer:
         return Chosen(starts, joined.ids(chosen), np.arange(len(chosen)), propensities)
 
     def notes(self, visits: WideVisits, shown: Chosen) -> Text:
-        """The shown arms' records are logged too, since they may change before the window closes."""
-        ids, rows = [shown.ids[at] for at in shown.which.tolist()], []
-        columns = visits.written.rows(), visits.joined.written(), pairwise(shown.starts.tolist())
-        for context, candidates, (first, last) in zip(*columns, strict=True):
-            records = [_encode(arm) + b":" + each for arm, each in self.records(ids[first:last]).items()]
-            row = [b',"context":', context]
-            row += () if candidates == b"null" else (b',"candidates":', candidates)
-            row += (b',"arm_features":{', b",".join(records), b"}") if records else ()
-            rows.append(b"".join(row))
-        return text.from_rows(rows)
+        """The shown arms' records are logged too, since they may change before the window closes.
 
-    def records(self, arms: list[str]) -> dict[str, bytes]:
+        The candidates come last, so that learning need not read past those that were shown.
+        """
+        ids = [shown.ids[at] for at in shown.which.tolist()]
+        records = [self.records(ids[first:last]) for first, last in pairwise(shown.starts.tolist())]
+        described = _field(b',"arm_features":', text.json_column(records), [not each for each in records])
+        unlisted = visits.listed.source.are(_NULL)
+        listed = _field(b',"candidates":', visits.joined.written(), unlisted)
+        return weave_column([b',"context":', visits.written.column, *described, *listed])
+
+    def records(self, arms: list[str]) -> dict[str, msgspec.Raw]:
         """As many of these arms' features as a decision has room for."""
         described, records, room = self.descriptions.live, {}, MAX_LOGGED_BYTES
         for arm in arms:
             if (size := len(record := described.get(arm, b"null")) + len(_encode(arm)) + 2) <= room:
-                records[arm], room = record, room - size
+                records[arm], room = msgspec.Raw(record), room - size
         return records
+
+
+def _field(name: bytes, values: Text, absent: Sequence[bool] | Mask) -> tuple[bytes | Text, Text]:
+    """The pieces of a field that some rows leave out."""
+    if not np.any(absent):
+        return name, values
+    count, kept = len(absent), np.logical_not(absent)
+    rows = np.where(kept, np.arange(count), count)
+    return text.from_rows([b"", name]).take(kept.astype(np.int64)), text.concat([values, text.blank(1)]).take(
+        rows
+    )

@@ -3,38 +3,24 @@
 So a window that was restored, followed in a replay or decided elsewhere teaches just as its record says.
 """
 
-from collections.abc import Sequence
-
 import msgspec
 import numpy as np
 
+from banditstream.arrays import Ints
 from banditstream.engine.decisions import Decisions
 from banditstream.engine.descriptions import Descriptions
 from banditstream.engine.names import Names
-from banditstream.features.catalogue import shown_features
+from banditstream.features import walk
+from banditstream.features.catalogue import merged
 from banditstream.features.choice import Fields
-from banditstream.features.sparse import (
-    Json,
-    Values,
-    encode_arms,
-    encode_candidates,
-    encode_contexts,
-    hash_arms,
-)
+from banditstream.features.sparse import Values, features_at, hash_arms
 from banditstream.formats.lessons import Examples
 from banditstream.formats.packing import pack_ints
+from banditstream.formats.text import Text, from_rows
 from banditstream.model.wide.rows import Sparse
 
-_NULL = msgspec.Raw(b"null")
-
-
-class _Notes(msgspec.Struct, gc=False):
-    context: msgspec.Raw = _NULL
-    candidates: msgspec.Raw = _NULL
-    arm_features: dict[str, msgspec.Raw] = {}
-
-
-_decode = msgspec.json.Decoder(_Notes).decode
+_BACKSLASH = ord("\\")
+_decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Examiner:
@@ -43,17 +29,33 @@ class Examiner:
 
     def examples(self, table: Decisions, names: Names) -> Examples:
         """An arm whose record was too large to log has the features that it has now."""
-        lines = table.notes.data.tobytes().split(b"\n")[:-1]
-        notes = [_decode(b"{%b}" % line[1:]) for line in lines]
-        rows, arms = table.slot_rows, [names.ids[arm] for arm in table.arms.tolist()]
-        current = self._descriptions.live
-        records: Sequence[Json] = [
-            notes[row].arm_features.get(arm) or current.get(arm, b"null")
-            for row, arm in zip(rows.tolist(), arms, strict=True)
-        ]
-        listed = encode_candidates(Values.of([each.candidates for each in notes]))[0]
-        contexts = encode_contexts(Values.of([each.context for each in notes]))[0]
-        places, features = shown_features(listed, rows, hash_arms(arms), encode_arms(Values.of(records))[0])
-        both = Sparse.concat([self._fields.of_contexts(contexts), self._fields.of_arms(features)])
+        notes, arms = _in_one_spelling(table.notes), [names.ids[arm] for arm in table.arms.tolist()]
+        null = len(notes.data)
+        data = np.concatenate([notes.data, Values.of([b"null"]).data])
+        contexts, found = np.full(table.size, -1), np.full((3, len(arms)), -1)
+        walk.find_shown(data, notes.starts, table.starts, hash_arms(arms), contexts, found)
+        places, own, records = found
+        if unlogged := np.flatnonzero(records < 0).tolist():
+            current = Values.of([self._descriptions.live.get(arms[slot], b"null") for slot in unlogged])
+            records[unlogged], data = len(data) + current.starts[:-1], np.concatenate([data, current.data])
+
+        def features(root: np.uint64, at: Ints) -> Sparse:
+            return features_at(data, np.where(at < 0, null, at), root, len(data) // 2)[0]
+
+        shown = self._fields.of_arms(merged(features(walk.ITEM, own), features(walk.ITEM, records)))
+        both = Sparse.concat([self._fields.of_contexts(features(walk.CONTEXT, contexts)), shown])
         sizes, keys = pack_ints(np.diff(both.starts), 2), both.keys.astype("<u8").tobytes()
-        return Examples(pack_ints(places, 4), sizes, keys, both.values.astype("<f8").tobytes())
+        return Examples(pack_ints(places.clip(0), 4), sizes, keys, both.values.astype("<f8").tobytes())
+
+
+def _in_one_spelling(notes: Text) -> Text:
+    """A `Client` logs a request's escapes as they were sent."""
+    if _BACKSLASH not in (lines := notes.data.tobytes()):
+        return notes
+    return from_rows([_respelled(row) if _BACKSLASH in row else row for row in lines.split(b"\n")[:-1]])
+
+
+def _respelled(row: bytes) -> bytes:
+    fields = _decode(b"{%b}" % row[1:])
+    values = map(msgspec.Raw, Values.of(list(fields.values())).rows())
+    return b"," + msgspec.json.encode(dict(zip(fields, values, strict=True)))[1:-1]

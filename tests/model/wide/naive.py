@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditstream.model.wide import kernels as k
+from banditstream.model.wide.kernels import layout as k
 
 
 class Term(NamedTuple):

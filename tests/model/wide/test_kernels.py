@@ -1,12 +1,14 @@
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from banditstream.formats.decisions import CONTROL, DEPLOY, HOLDOUT, LEARN
 from banditstream.model.spec import LINEAR_POLICIES, Visits
-from banditstream.model.wide import kernels as k
 from banditstream.model.wide.chooser import WideChooser
+from banditstream.model.wide.kernels import caching, learning, scoring
+from banditstream.model.wide.kernels import layout as k
 from banditstream.model.wide.rows import Showings
 from banditstream.model.wide.spec import WideSpec
 from banditstream.model.wide.weights import Weights
@@ -86,6 +88,31 @@ def test_batching_and_a_change_of_learner_leave_no_trace():
         assert np.array_equal(other.books, whole.books) and np.array_equal(other.table, whole.table)
 
 
+def test_rewards_that_come_as_corrections_teach_what_prompt_ones_do():
+    """Clicks on the first two arms lead to purchases of 40, and the second's are refunded."""
+    prompt, late = Weights(WideSpec()), Weights(WideSpec())
+    users, fields, offers, _ = batch(0)
+    for number in range(10):
+        shown, clicks, times = outcomes(number)
+        bought = clicks * np.where(np.isin(shown.arms, offers.arms[:2]), 40, 1)
+        kept = np.where(shown.arms == offers.arms[1], clicks, bought)
+        prompt.learn(shown, kept, times, WORK)
+        late.learn(shown, clicks, times, WORK)
+        before = copy.deepcopy(late)
+        late.correct(shown, clicks, bought, WORK)
+        late.correct(shown, bought, kept, WORK)
+    precisions = (weights.table.reshape(-1, 4, k.WAYS)[:, 1].view("f4") for weights in (late, before))
+    assert np.allclose(*precisions, rtol=1e-4, atol=1e-6)
+    header = [k.OUTCOMES, k.COUNT, k.SUM, k.CEILING, k.DISPERSION, k.CHANGES]
+    assert late.books[header] == pytest.approx(prompt.books[header], rel=1e-3)
+    wanted, got = (
+        weights.score(users, contexts_of(fields), offers, WORK)[0].reshape(BATCH, ARMS).mean(axis=0)
+        for weights in (prompt, late)
+    )
+    assert wanted[0] - wanted[1:].max() > 2
+    assert got - got[2:].mean() == pytest.approx(wanted - wanted[2:].mean(), abs=0.7)
+
+
 def test_a_change_follows_the_events_and_not_the_model(trained):
     weights, (shown, rewards, times) = copy.deepcopy(trained), outcomes(9)
     weights.forget_changes()
@@ -115,3 +142,10 @@ def test_each_slots_propensity_is_the_observed_frequency(trained, policy, served
         shown = arms[:, slot] == arm
         (chance,) = np.unique(propensities[shown, slot])
         assert abs(shown.mean() - chance) < 4 * (chance * (1 - chance) / count) ** 0.5
+
+
+def test_a_cached_kernel_is_judged_by_all_of_the_kernels_files(trained):
+    assert Path(k.__file__) in caching.SOURCES
+    for kernel in (scoring.score, learning.learn):
+        name = f"*.{kernel.__name__}-{kernel.py_func.__code__.co_firstlineno}.*.nbi"
+        assert any(caching.STAMP in index.read_bytes() for index in Path(kernel.stats.cache_path).glob(name))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from banditstream.model.wide import kernels as k
+from banditstream.model.wide.kernels import layout as k
 from banditstream.model.wide.rows import Showings, Sparse
 from tests.model.wide.site import ARMS, BATCH, play
 

@@ -8,7 +8,7 @@ from banditstream.arrays import Floats, Hashes
 from banditstream.model import kernels
 from banditstream.model.lanes import WIDTH
 from banditstream.model.spec import Choices, Visits
-from banditstream.model.wide import kernels as wide
+from banditstream.model.wide.kernels import layout, scoring
 from banditstream.model.wide.rows import Offers, Sparse
 from banditstream.model.wide.spec import WideSpec
 from banditstream.model.wide.weights import Weights
@@ -16,7 +16,7 @@ from banditstream.model.wide.weights import Weights
 EXPLORATION = 0.6  # alpha, in standard deviations of the log-odds
 CAUTION = 300.0  # rewards after which a model that started from the site's order explores half as much
 
-KERNELS = wide.score, kernels.decide_scored
+KERNELS = scoring.score, kernels.decide_scored
 _NOT_SERVED = np.empty(0)
 
 
@@ -28,7 +28,7 @@ def exploration(spec: WideSpec, weights: Weights) -> float:
         return spec.alpha
     if not weights.trust:
         return EXPLORATION
-    rewards = float(weights.books[wide.SUM] / weights.books[wide.DISPERSION])
+    rewards = float(weights.books[layout.SUM] / weights.books[layout.DISPERSION])
     return EXPLORATION * (rewards / (rewards + CAUTION))
 
 
@@ -47,8 +47,8 @@ class WideChooser:
             spec.epsilon * greedy, spec.policy == "thompson", holdout, learn, deploy, key, np.ones(1), control
         )
         self.crowd = 1.0  # decisions that each one stands for, when other processes decide alike
-        self.work = wide.Work.new()
-        self._pending, self._scratch = np.zeros(wide.OPEN_PLACES), np.empty((9, 0))
+        self.work = layout.Work.new()
+        self._pending, self._scratch = np.zeros(layout.OPEN_PLACES), np.empty((9, 0))
 
     def forget_pending(self) -> None:
         """Call when the weights have taken in the windows that this chooser's decisions opened."""
@@ -88,7 +88,7 @@ class WideChooser:
         score, decide_scored = compiled
         if longest > self._scratch.shape[1]:
             self._scratch = np.empty((9, -(-longest // WIDTH) * WIDTH))
-        self._rule.information[0] = weights.books.item(wide.INFORMATION) * self.crowd
+        self._rule.information[0] = weights.books.item(layout.INFORMATION) * self.crowd
         score(weights.books, weights.table, weights.trust, users, contexts, offers, self.work, scores)
         decide_scored(
             scores,

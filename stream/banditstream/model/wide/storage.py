@@ -10,7 +10,7 @@ from banditstream.arrays import Hashes
 from banditstream.errors import InputError
 from banditstream.files import open_arrays
 from banditstream.model.storage import WIDE, read_header, write_archive
-from banditstream.model.wide.kernels import OPEN, OPEN_PLACES
+from banditstream.model.wide.kernels.layout import OPEN, OPEN_PLACES
 from banditstream.model.wide.rows import MAX_VALUES, Sparse
 from banditstream.model.wide.spec import WideSpec
 from banditstream.model.wide.weights import Change, Weights

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditstream.arrays import Floats, Hashes, Ints
-from banditstream.model.wide import kernels as k
+from banditstream.model.wide.kernels import layout as k
+from banditstream.model.wide.kernels import learning, scoring
 from banditstream.model.wide.rows import Offers, Showings, Sparse
 from banditstream.model.wide.spec import WideSpec
 
@@ -87,9 +88,9 @@ class Weights:
         return self.books.item(k.TRUST) if self.books.item(k.OUTCOMES) else self.rule.trust
 
     def score(self, users: Hashes, contexts: Sparse, offers: Offers, work: k.Work) -> Floats:
-        """Three rows: see `kernels.score`."""
+        """Three rows: see `scoring.score`."""
         out = np.empty((3, len(offers.arms)))
-        k.score(self.books, self.table, self.trust, users, contexts, offers, work, out)
+        scoring.score(self.books, self.table, self.trust, users, contexts, offers, work, out)
         return out
 
     def expect(self, arms: Hashes, windows: float = 1.0) -> None:
@@ -99,12 +100,16 @@ class Weights:
     def learn(self, shown: Showings, rewards: Floats, times_ms: Ints, work: k.Work) -> None:
         row = 0
         while True:
-            row = k.learn(
+            row = learning.learn(
                 self.books, self.table, self._touched, self.rule, shown, rewards, times_ms, row, work
             )
             if row == len(rewards):
                 return
             self._double()
+
+    def correct(self, shown: Showings, before: Floats, after: Floats, work: k.Work) -> None:
+        """Change the rewards of showings that were learned, as a late purchase or a refund does."""
+        learning.correct(self.books, self.table, self._touched, shown, before, after, work)
 
     def whole(self) -> Change:
         """What turns a blank model into this one."""

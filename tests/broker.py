@@ -22,6 +22,7 @@ SLF4J_VERSION = "1.7.36"  # the slf4j-api that this Kafka depends on
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "banditstream"
 JARS = CACHE / f"kafka-{KAFKA_VERSION}"
 HOST = "127.0.0.1"
+_BRIEF = ("-XX:TieredStopAtLevel=1",)
 
 _POM = f"""<project>
   <modelVersion>4.0.0</modelVersion>
@@ -84,10 +85,12 @@ class Cluster:
     """A KRaft cluster in a temporary folder, as a context manager. Nodes are numbered from 0.
 
     With `secure`, it also listens with SASL_SSL at `secure_address`, and `secure_client` holds the
-    librdkafka settings that reach it. `properties` override any broker property.
+    librdkafka settings that reach it. `properties` override any broker property. With `brief`, Java
+    does without its optimising compiler, which takes more CPU than it saves a lightly loaded broker.
     """
 
-    def __init__(self, nodes=1, *, secure=False, properties=None, heap_mb=768):
+    def __init__(self, nodes=1, *, secure=False, properties=None, heap_mb=768, brief=False):
+        self._broker_flags = _BRIEF if brief else ()
         self.nodes, self._secure, self._extra, self._heap_mb = nodes, secure, properties or {}, heap_mb
         ports = _free_ports(3 * nodes)
         self._plain_ports, self._controller_ports, self._secure_ports = ports[::3], ports[1::3], ports[2::3]
@@ -106,7 +109,7 @@ class Cluster:
             for node in range(self.nodes):
                 lines = (f"{key}={value}\n" for key, value in self._properties(node).items())
                 self._config(node).write_text("".join(lines))
-                tool = self._java("-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool")
+                tool = self._java(*_BRIEF, "kafka.tools.StorageTool")
                 _run(*tool, "format", "-t", cluster_id, "-c", self._config(node))
             self.start(*range(self.nodes))
         except BaseException:
@@ -131,10 +134,11 @@ class Cluster:
 
     def start(self, *nodes, timeout_s=180):
         """Start these nodes on the data they had, and wait until each one serves."""
+        java = self._java(*self._broker_flags, "kafka.Kafka")
         for node in nodes:
             with self.log(node).open("wb") as log:
                 self._running[node] = subprocess.Popen(
-                    ["sh", "-c", _TETHER, "sh", *self._java("kafka.Kafka"), self._config(node)],
+                    ["sh", "-c", _TETHER, "sh", *java, self._config(node)],
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,

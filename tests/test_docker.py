@@ -95,7 +95,7 @@ def image(request):
     (folder / "bin").mkdir(exist_ok=True)
     shutil.copy(ROOT / "docker/entrypoint.sh", folder / "bin/entrypoint")
     (folder / "bin/banditstream").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m banditstream "$@"\n')
-    build = [sys.executable, ROOT / "docker/compile_kernels.py", folder / "kernels"]
+    build = [sys.executable, "-B", ROOT / "docker/compile_kernels.py", folder / "kernels"]
     subprocess.run(build, check=True, env=os.environ | {"PYTHONPATH": str(package.parent)})
     subprocess.run(["chmod", "-R", "a+rx,a-w", folder], check=True)
     yield folder

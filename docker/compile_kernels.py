@@ -25,9 +25,9 @@ def compile_kernels() -> None:
     tally.add([b'{"id":"e","user":"u","ts":1700000000000,"bucket":"learn","arms":["a"],"rewards":[1.0]}'])
     tally.report()
     for tree in ({"model": {"context_dim": 2, "arm_dim": 2}}, {}):  # what `serve` runs on one request
-        alone = Standalone(settings := parse_settings(tree))
+        alone = Standalone(parse_settings(tree))
         alone.visits(unkeyed("", []), 0)
-        Single(alone.decider, settings).warm_up()
+        Single(alone.decider).warm_up()
 
 
 compile_kernels()

@@ -61,4 +61,4 @@ def test_client_settings_cannot_undo_the_guarantees(load):
 def test_the_manual_lists_every_setting():
     page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
     listed = set(re.findall(r"^\| `([a-z_.]+)`", page, re.MULTILINE))
-    assert {".".join(path) for path in loading._leaves(Settings) if path[1] != "topics"} <= listed
+    assert {".".join(path) for path in loading._leaves(Settings) if "topics" not in path} <= listed

@@ -8,7 +8,7 @@ import pytest
 
 from banditstream.client.crowd import Crowd
 from banditstream.client.desk import Desk
-from banditstream.engine.learning.solver import Solver
+from banditstream.engine.learning.solver import Solvers
 from banditstream.errors import InputError
 from banditstream.formats.events import decode
 from banditstream.formats.records import unkeyed
@@ -27,13 +27,13 @@ def rig_of(model, buckets=BUCKETS):
 
 def desk_beside(rig):
     desk = Desk(rig.engine.settings)
-    desk.decider.pool.start_from(rig.alone.decider.pool)
-    Solver(desk.decider).solve(rig.knowledge)
+    desk.deciders.pools.start_from(rig.alone.deciders.pools)
+    Solvers(desk.deciders.get).solve(rig.alone.journal.models)
     return desk
 
 
 def decide(desk, now_ms=T0, **request):
-    return desk.decide(decode(desk.single.kind, orjson.dumps(request, option=orjson.OPT_INDENT_2)), now_ms)
+    return desk.decide(decode(desk.kind, orjson.dumps(request, option=orjson.OPT_INDENT_2)), now_ms)
 
 
 def visit(model, number, random):
@@ -141,8 +141,8 @@ def test_twenty_clients_give_a_new_arm_little_more_than_one_would(model):
         count = 0
         for client in range(clients):
             desk = desk_beside(rig)
-            desk.decider.pool.read(unkeyed("arms", [b'{"id": "new"}']))
-            desk.decider.scorer.weigh(crowd)
+            desk.deciders.main.pool.read(unkeyed("arms", [b'{"id": "new"}']))
+            desk.deciders.main.scorer.weigh(crowd)
             visits = (
                 decide(desk, id=f"{client}/{n}", user=n, context=context) for n in range(2000 // clients)
             )

@@ -127,7 +127,7 @@ def test_nested_fields_that_the_schema_does_not_name_are_ignored(extra):
     contexts = [{"member": True}, {"member": True, "extra": extra}]
     decisions = rig.decide(*(impression(at, context=context) for at, context in enumerate(contexts)))
     assert [(each["context"], each["pool_size"]) for each in decisions] == [(each, 1) for each in contexts]
-    restored = rig.engine.decider.codec.table(msgspec.convert(decisions, list[Decision]))
+    restored = rig.engine.deciders.table(msgspec.convert(decisions, list[Decision]))
     assert restored.contexts.tolist() == [[1, 1], [1, 1]]
     assert len(rig.rewards()) == 2 and rig.out["dead_letters"] == []
 

@@ -18,7 +18,7 @@ def test_only_impressions_without_any_known_arm_ask_for_the_arms_topic_to_be_rea
     rig = Rig(arms=["a"])
     events = [impression(1, candidates=["a", "new"]), impression(2, candidates=["new"]), impression(3)]
     visits = rig.alone.visits(unkeyed("impressions", list(map(orjson.dumps, events))), T0)
-    assert list(visits.stranded) == [1]
+    assert list(visits[0].stranded) == [1]
     rig.arms({"id": "new"})
     (decided,) = rig.engine.decide(visits, T0)
     assert [orjson.loads(value).get("candidates") for value in decided.values] == [
@@ -143,8 +143,8 @@ def test_decisions_keep_any_text_and_read_back_exactly(impressions, named):
     rig = Rig(arms=["a,", 'b"\n', "é]"], **schema)
     decisions = rig.decide(*impressions, timestamp=T0)
     assert [(d["id"], d["context"]) for d in decisions] == [(e["id"], e["context"]) for e in impressions]
-    table = rig.engine.decider.codec.table(msgspec.convert(decisions, list[Decision]))
-    assert list(map(orjson.loads, rig.engine.decider.codec.decisions(table))) == decisions
+    table = rig.alone.decider.codec.table(msgspec.convert(decisions, list[Decision]))
+    assert list(map(orjson.loads, rig.alone.decider.codec.decisions(table))) == decisions
     outcomes = rig.tick(after_s=700)
     assert [
         {key: outcome[key] for key in d} for outcome, d in zip(outcomes, decisions, strict=True)

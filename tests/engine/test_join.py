@@ -158,7 +158,7 @@ def test_a_shown_arm_outside_the_pool_keeps_its_name_while_other_arms_come_and_g
         rig.arms({"id": number}, {"id": number - 1, "retired": True})
         rig.decide(impression(f"old{number}", T0 - 10**7, candidates=[number]))
         rig.tick(event_ms=T0 - 10**6)
-    assert len(rig.engine.decider.codec.names.ids) < 250
+    assert len(rig.engine.deciders.names.ids) < 250
     rig.tick({"id": "e", "ts": T0, "arm": "outside"})
     assert rig.rewards()["e"] == [1]
     decided = {decision["id"]: decision["arms"] for decision in rig.out["decisions"]}

@@ -94,7 +94,7 @@ def test_a_thousand_impressions_with_hashed_fields_write_under_ten_megabytes():
     for first in range(0, 1000, 20):
         contexts = [dict(zip("abc", map(str, rng.integers(500, size=3)), strict=True)) for _ in range(20)]
         visits = [impression(first + n, rig.now, context=context) for n, context in enumerate(contexts)]
-        rig.engine.decider.offer or rig.decide(visits.pop())  # one solve is enough here
+        rig.alone.decider.offer or rig.decide(visits.pop())  # one solve is enough here
         records = unkeyed("impressions", list(map(orjson.dumps, visits)))
         rig.engine.decide(
             rig.engine.visits(rig.engine.read_impressions(records, rig.now, np.zeros(1, int)), rig.now),

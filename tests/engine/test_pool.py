@@ -64,7 +64,7 @@ def trained(arms, **model):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_placed_arms_score_as_a_whole_solve_would_have_them(policy):
     rig = trained(15, policy=policy, alpha=1.0, ridge=2.0, shared_ridge=3.0)
-    decider = rig.engine.decider
+    decider = rig.alone.decider
     solver.Solver(decider).solve(rig.knowledge)
     decider.refresh()
     rig.arms(
@@ -102,4 +102,4 @@ def test_deciding_solves_nothing_and_a_changed_arm_costs_one_arms_work(monkeypat
         (decision,) = rig.decide(impression(f"e{n}", rig.now, candidates=["unknown", f"new{n}"]))
         assert decision["arms"] == [f"new{n}"] and decision["pool_size"] == 5001 + n
     assert placed == [2] * 5
-    assert rig.engine.decider.batch_limit >= 1000
+    assert rig.alone.decider.batch_limit >= 1000

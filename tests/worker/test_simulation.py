@@ -110,7 +110,7 @@ def test_workers_learn_from_each_other_within_a_second():
     for _ in range(6):
         committed = simulation.stored().knowledge.cells.standing.learned
         simulation.run(1)
-        assert min(member.decider.offer.learned for member in members) >= committed > 0
+        assert min(member.deciders.main.offer.learned for member in members) >= committed > 0
 
 
 def test_state_and_restores_follow_what_is_live_and_not_the_history(monkeypatch):
@@ -133,7 +133,7 @@ def test_state_and_restores_follow_what_is_live_and_not_the_history(monkeypatch)
             {
                 "live keys": len({entry.key for entry in model.entries}),
                 "rows": len(knowledge.cells.rows) + len(knowledge.left),
-                "arm names": len(member.decider.codec.names.ids),
+                "arm names": len(member.deciders.names.ids),
                 **{role: read[role] for role in ("model", "arms", "lessons", "decisions")},
                 "relay": link.readers["relay", "scan"].records_read,
             }
@@ -184,11 +184,11 @@ def test_records_that_open_windows_need_are_missed_loudly(role):
 def test_decisions_and_outcomes_go_on_while_the_second_thread_stands_still():
     simulation = served()
     (member,) = simulation.members.values()
-    before, offer, member.keeper.step = simulation.count("outcomes"), member.decider.offer, lambda: 0.5
+    before, offer, member.keeper.step = simulation.count("outcomes"), member.deciders.main.offer, lambda: 0.5
     simulation.traffic(10, churn=1)
     simulation.run(16)
     outcomes = [orjson.loads(value) for *_, value in simulation.cluster.read("outcomes")]
-    assert member.decider.offer is offer and len(outcomes) > before + 100
+    assert member.deciders.main.offer is offer and len(outcomes) > before + 100
     assert len({each["pool"] for each in outcomes}) > 10
     assert not any(each.get("stale") for each in outcomes)
     del member.keeper.step

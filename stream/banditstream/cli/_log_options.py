@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from banditstream.cli._options import config_option, start
+from banditstream.cli._options import config_option, placement_option, start
 
 if TYPE_CHECKING:
     from banditstream.offline.logs import Log
@@ -57,6 +57,7 @@ _PARAMETERS = [
         help="Table: a second one, with the arm column and the arms' features.",
     ),
     config_option,
+    placement_option,
 ]
 
 

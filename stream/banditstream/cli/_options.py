@@ -24,6 +24,13 @@ group_config_option = click.option(
     expose_value=False,
     callback=lambda ctx, _, path: path and ctx.meta.update(config=path),
 )
+placement_option = click.option(
+    "--placement",
+    metavar="NAME",
+    expose_value=False,
+    callback=lambda ctx, _, name: name and ctx.meta.update(placement=name),
+    help="The placement that is meant, with its own settings. [default: the events that name none]",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
@@ -38,13 +45,14 @@ def time_ms(_: click.Context, __: click.Parameter, value: str | None) -> int | N
 
 
 def start(config: Path | None) -> "Settings":
-    """Read the settings and set up logging."""
+    """Read the settings, as they are for any --placement, and set up logging."""
     from banditstream import log_setup
     from banditstream.settings import load_settings
 
     settings = load_settings(config)
     log_setup.configure(settings.log.level)
-    return settings
+    placement = click.get_current_context().meta.get("placement")
+    return settings.of(placement) if placement else settings
 
 
 def print_json(document: object) -> None:

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import click
 
-from banditstream.cli._options import config_option, json_option, print_json, start
+from banditstream.cli._options import config_option, json_option, placement_option, print_json, start
 
 
 @click.command()
 @config_option
+@placement_option
 @click.option(
     "--arms", type=click.IntRange(1, 100_000), default=20, show_default=True, help="Arms in the pool."
 )

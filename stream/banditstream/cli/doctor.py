@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from banditstream.cli._options import config_option, json_option, print_json, start
+from banditstream.cli._options import config_option, json_option, placement_option, print_json, start
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -17,6 +17,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
     help="Print only the proposed feature settings, as TOML. Findings go to standard error.",
 )
 @config_option
+@placement_option
 @json_option
 def command(only_schema: bool, config: Path | None, as_json: bool) -> None:
     """Check the settings, cluster, topics, recent events and model, and say what to fix.

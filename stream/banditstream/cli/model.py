@@ -13,6 +13,7 @@ from banditstream.cli._options import (
     config_option,
     group_config_option,
     json_option,
+    placement_option,
     print_json,
     start,
     time_ms,
@@ -39,6 +40,7 @@ def command() -> None:
 
 @command.command()
 @config_option
+@placement_option
 @json_option
 def show(config: Path | None, as_json: bool) -> None:
     """Each arm's estimates, and the features that matter. Reads Kafka, and does not disturb the workers.
@@ -84,6 +86,7 @@ def _show_arms(model: dict[str, Any]) -> None:
 @command.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @config_option
+@placement_option
 def export(file: Path, config: Path | None) -> None:
     """Write the live model to FILE, for `LinUCB.load` or `WideBandit.load`, and `model import`."""
     from banditstream.operations import live
@@ -103,6 +106,7 @@ def export(file: Path, config: Path | None) -> None:
 )
 @click.option("--user", metavar="ID", help="Only this user's impressions.")
 @config_option
+@placement_option
 @json_option
 def forget(
     since: int | None, until: int | None, user: str | None, config: Path | None, as_json: bool

@@ -12,6 +12,7 @@ from banditstream.cli import _outputs as outputs
 from banditstream.cli._options import (
     config_option,
     json_option,
+    placement_option,
     print_json,
     start,
     stop_on_signal,
@@ -48,6 +49,7 @@ _CONTEXT_COLUMNS = 256  # of a schema that is fitted to the recording
 )
 @click.option("--keep-times", is_flag=True, help="With --to-kafka: do not date the events now.")
 @config_option
+@placement_option
 @json_option
 def command(
     folder: Path,
@@ -156,7 +158,6 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     from banditstream.cli._progress import progress_bar
     from banditstream.features.choice import chosen_spec
     from banditstream.files import drafting, open_bytes
-    from banditstream.inference.deployed import PolicyFile
     from banditstream.recording.folder import file_of
     from banditstream.recording.replay import MODEL, REPORT, STREAMS, check_out, replay
 
@@ -165,11 +166,10 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     names = [REPORT, MODEL, *(f"{name}.jsonl" for name in STREAMS.values()), *["arms.jsonl"] * bool(arms)]
     outputs.claim(*((out / name, outputs.REPLAYED) for name in names), inputs=[arms], new_folders=True)
     chosen_spec(settings)  # wrong settings are named before the files are sorted
-    policy = PolicyFile(settings)() if settings.buckets.deploy_policy else None
     with ExitStack() as stack:
         recording = _open(stack, folder, settings, decisions=True)
         with progress_bar("Replaying", recording.impressions.size) as advance:
-            report = replay(recording, settings, out, policy, advance)
+            report = replay(recording, settings, out, advance)
     # `evaluate` and `train` take the pools and the arms' features from beside the outcomes.
     if arms:
         with open_bytes(arms) as file, drafting(out) as draft, (draft / "arms.jsonl").open("wb") as copy:

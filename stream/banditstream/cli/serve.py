@@ -4,11 +4,18 @@ from pathlib import Path
 
 import click
 
-from banditstream.cli._options import config_option, start, stop_on_signal, use_one_blas_thread
+from banditstream.cli._options import (
+    config_option,
+    placement_option,
+    start,
+    stop_on_signal,
+    use_one_blas_thread,
+)
 
 
 @click.command(short_help="Decide and take rewards over HTTP, from a local copy of the model.")
 @config_option
+@placement_option
 @click.option(
     "--host", help="Any but loopback needs BANDITSTREAM_SERVE_KEY.  [default: serve.host, 127.0.0.1]"
 )

@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from banditstream.cli._options import config_option, start, stop_on_signal
+from banditstream.cli._options import config_option, placement_option, start, stop_on_signal
 
 
 @click.command(short_help="Show the lift over control and holdout, on a live dashboard.")
 @config_option
+@placement_option
 @click.option("--host", help="Address to listen on.  [default: sidecar.host, 127.0.0.1]")
 @click.option(
     "--port", type=click.IntRange(0, 65535), help="0 takes any free port.  [default: sidecar.port, 8080]"

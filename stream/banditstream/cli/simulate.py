@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from banditstream.cli import _outputs as outputs
-from banditstream.cli._options import config_option, json_option, print_json, start, stop_on_signal
+from banditstream.cli._options import (
+    config_option,
+    json_option,
+    placement_option,
+    print_json,
+    start,
+    stop_on_signal,
+)
 
 if TYPE_CHECKING:
     from banditstream.settings import Settings
@@ -59,6 +66,7 @@ _MAX_UNANSWERED = 10_000
     help="[default: table for .csv and .parquet, a recording folder for no suffix, else r6]",
 )
 @config_option
+@placement_option
 @json_option
 def command(
     count: int | None,

@@ -20,7 +20,6 @@ from banditstream.client.post import Post
 from banditstream.errors import ClusterError, InputError
 from banditstream.formats.events import Click, decode, event_time
 from banditstream.formats.worths import read_click
-from banditstream.inference.deployed import PolicyFile
 from banditstream.settings import Settings, load_settings
 
 Id = str | int
@@ -47,7 +46,7 @@ class Client:
         if not structlog.is_configured():  # it would write every debug line to the application's output
             log_setup.configure(settings.log.level)
         self.settings, self._desk = settings, Desk(settings)
-        self._policy = PolicyFile(settings) if settings.buckets.deploy_policy else lambda: None
+        self._desk.deciders.load_policies()
         self._threads: _Threads | None = None  # a child of a fork has none until it is used
         self._inherited = self._closed = False
         forks.watch(self)
@@ -76,14 +75,14 @@ class Client:
     @property
     def counts(self) -> dict[str, int]:
         """This process's totals, then the records on their way, the pool's size and the model's outcomes."""
-        decider, threads = self._desk.decider, self._threads
+        deciders, threads = self._desk.deciders, self._threads
         return {
             "decisions": self._desk.decisions,
             "retries": self._desk.retries,
             **(threads.post.counts if threads else Post.NOTHING),
             "buffered": threads.post.buffered if threads else 0,
-            "arms": decider.pool.size,
-            "model_outcomes": decider.offer.learned if decider.offer else 0,
+            "arms": deciders.arms,
+            "model_outcomes": sum(each.offer.learned for each in deciders.each.values() if each.offer),
         }
 
     def decide(
@@ -98,17 +97,21 @@ class Client:
         deferred: bool = False,
         excluded_by_slot: Sequence[Sequence[Id]] | None = None,
         slot_ids: Sequence[Id] | None = None,
+        exclude: Sequence[Id] | None = None,
+        pin: Mapping[Id, int] | None = None,
     ) -> Decision:
         """The arguments are an impression's fields. It never waits for Kafka. Raises `InputError`."""
         fields = {"context": context, "user": user, "candidates": candidates, "slots": slots, "id": id}
         if placement is not None or deferred or excluded_by_slot is not None or slot_ids is not None:
             fields |= {"placement": placement, "deferred": deferred}
             fields |= {"excluded_by_slot": excluded_by_slot, "slot_ids": slot_ids}
+        if exclude is not None or pin is not None:
+            fields |= {"exclude": exclude, "pin": pin}
         return self.decide_json(_json(fields))
 
     def decide_json(self, body: bytes) -> Decision:
         """As `decide`, for an impression whose `id` is optional."""
-        request, (follower, post) = decode(self._desk.single.kind, body), self._running()
+        request, (follower, post) = decode(self._desk.kind, body), self._running()
         if not follower.ready:
             raise ClusterError(f"the client has no model yet: {follower.failure or 'it is still reading'}")
         with self._desk.lock:
@@ -188,9 +191,7 @@ class Client:
                 self._check_open()
                 if self._threads is None:
                     post = Post(self.settings)
-                    self._threads = _Threads(
-                        Follower(self.settings, self._desk, self._policy, self._inherited), post
-                    )
+                    self._threads = _Threads(Follower(self.settings, self._desk, self._inherited), post)
         return self._threads
 
     def _check_open(self) -> None:

@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from banditstream.engine.deciding.decider import Decider
+from banditstream.engine.deciders import Deciders
 from banditstream.engine.deciding.single import AnyRequest, Single
 from banditstream.errors import InputError
-from banditstream.formats.events import MAX_EVENT_BYTES, event_time
+from banditstream.formats.events import (
+    MAX_EVENT_BYTES,
+    RawImpression,
+    RawRequest,
+    Request,
+    decode,
+    event_time,
+)
 from banditstream.settings import Settings
 
 REMEMBERED = 20_000  # ids whose retries get the first answer
@@ -35,11 +42,12 @@ class _Answer(NamedTuple):
 
 
 class Desk:
-    """Hold `lock` to decide, or to change the decider's pool."""
+    """Hold `lock` to decide, or to change the deciders' pools."""
 
     def __init__(self, settings: Settings) -> None:
-        self.decider = Decider(settings)
-        self.single = Single(self.decider, settings)
+        self.deciders, self._placement = Deciders(settings), settings.placement
+        self.kind: type[AnyRequest] = RawRequest if self.deciders.kind is RawImpression else Request
+        self._singles: dict[str, Single] = {}
         self._window_ms = settings.join.window_ms
         self._answers: OrderedDict[str, _Answer] = OrderedDict()
         self.renew()
@@ -48,7 +56,22 @@ class Desk:
         """Also after a fork, whose child must not repeat its parent's ids nor wait for its threads."""
         self.lock, self._random = threading.Lock(), Random().getrandbits
         self.decisions = self.retries = 0
-        self.decider.pool.renew_lock()
+        self.deciders.renew_locks()
+
+    def single(self, placement: str) -> Single:
+        """Raises `InputError` if there is no room for the placement."""
+        single = self._singles.get(placement)
+        if single is None or single.decider.pool is not self.deciders.pools.of(placement):
+            single = self._singles[placement] = Single(self.deciders.admit(placement))
+        return single
+
+    def warm_up(self) -> bool:
+        """Load the kernels of each kind of model. False while one of them has no arms to choose among."""
+        warm: dict[type, bool] = {}
+        for name, decider in self.deciders.each.items():
+            if not warm.get(kind := type(decider.scorer)) and self.deciders.pools.is_wanted(name):
+                warm[kind] = self.single(name).warm_up()
+        return all(warm.values())
 
     def decide(self, request: AnyRequest, now_ms: int) -> tuple[Decision, bytes | None]:
         """Fills in the request. A retry has no record to log. Raises `InputError`."""
@@ -61,9 +84,11 @@ class Desk:
             ts = request.ts = now_ms if request.ts is None else event_time(request.ts, now_ms)
         except InputError as error:
             raise InputError(f"ts {error}") from None
-        self.decider.advance(min(ts, now_ms))
-        request.chosen = None
-        chosen = self.single.choose(request, counted=not request.shown)
+        self.deciders.advance(min(ts, now_ms))
+        request.chosen, request.placement = None, request.placement or self._placement or None
+        if type(request) is not (single := self.single(request.placement or "")).kind:
+            request = decode(single.kind, _encode(request))
+        chosen = single.choose(request, counted=not request.shown)
         if shown := request.shown:  # the workers decide what they would have chosen
             return Decision(name, list(map(str, shown.arms)), shown.propensities, "shadow"), self._record(
                 request

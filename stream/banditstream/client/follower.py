@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import closing
 
 import structlog
@@ -14,7 +13,6 @@ from banditstream.errors import BanditStreamError
 from banditstream.following.keeper import Keeper
 from banditstream.following.replica import ArmsFeed
 from banditstream.formats.records import Records
-from banditstream.inference import NetworkPolicy
 from banditstream.kafka.link import KafkaLink
 from banditstream.kafka.ports import Interrupted
 from banditstream.kafka.waiting import Waiter
@@ -29,13 +27,11 @@ _RETRY_S, _PATIENCE_S = 2.0, 5.0
 class Follower:
     """It never gives up: after any failure the desk keeps its last model, and `failure` holds the cause."""
 
-    def __init__(
-        self, settings: Settings, desk: Desk, policy: Callable[[], NetworkPolicy | None], ready: bool
-    ) -> None:
+    def __init__(self, settings: Settings, desk: Desk, ready: bool) -> None:
         """`ready` says that the desk has a model already."""
         # With an instance id, a keeper would end the transactions of the worker that has the same.
         self._settings = replace(settings, kafka=replace(settings.kafka, instance_id=""))
-        self._desk, self._policy = desk, policy
+        self._desk = desk
         self.ready = ready
         self.failure: Exception | None = None
         self.settled = threading.Event()  # ready, or failed once
@@ -65,35 +61,37 @@ class Follower:
                 self._stop.wait(_RETRY_S)
 
     def _follow(self, link: KafkaLink) -> None:
-        decider = self._desk.decider
-        keeper = Keeper(self._settings, link, time, decider)
+        deciders = self._desk.deciders
+        keeper = Keeper(self._settings, link, time, deciders)
         keeper.stopping, keeper.patient = self._stop.is_set, False
-        while decider.offer is None:
+        while not deciders.ready:
             self._breathe()
-            if (pause_s := keeper.step()) and decider.offer is None:
+            if (pause_s := keeper.step()) and not deciders.ready:
                 self._stop.wait(pause_s)
                 link.partition_counts()  # raises if Kafka has gone, so that a caller does not wait for ever
-        arms = ArmsFeed(Waiter(link, self._breathe, time.sleep), decider.pool, self._take)
+        arms = ArmsFeed(Waiter(link, self._breathe, time.sleep), deciders.main.pool, self._take)
         if not self.ready:
             arms.sync()
-        crowd, warm = Crowd(link), self.ready and bool(decider.pool.size)
+        crowd, warm = Crowd(link), self.ready and bool(deciders.arms)
         while True:
-            decider.policy = self._policy()
+            deciders.load_policies()
             pause_s = keeper.step()
-            decider.scorer.weigh(crowd.estimate(self._desk.decisions, time.monotonic()))
+            share = crowd.estimate(self._desk.decisions, time.monotonic())
+            for decider in deciders.each.values():
+                decider.scorer.weigh(share)
             if not warm:
                 with self._desk.lock:
-                    warm = self._desk.single.warm_up()
+                    warm = self._desk.warm_up()
             self.ready, self.failure = True, None
             self.settled.set()
-            passed = decider.pool.passed
+            passed = deciders.main.pool.passed
             arms.poll(_ARMS_AT_ONCE)
-            self._stop.wait(pause_s if decider.pool.passed == passed else 0.001)
+            self._stop.wait(pause_s if deciders.main.pool.passed == passed else 0.001)
             self._breathe()
 
     def _take(self, records: Records) -> None:
         with self._desk.lock:
-            self._desk.decider.pool.read(records)
+            self._desk.deciders.pools.read(records)
 
     def _breathe(self) -> None:
         if self._stop.is_set():

@@ -36,7 +36,7 @@ from banditstream.formats.decisions import BUCKETS, VERSION, Decision
 from banditstream.formats.text import Text
 from banditstream.formats.weave import weave
 
-MARKS = ("logged", "deferred", "slot_ids", "placement")  # fields that follow from the impression alone
+MARKS = ("logged", "deferred", "slot_ids", "pin")  # fields that follow from the impression alone
 
 _encode = msgspec.json.Encoder().encode
 _BUCKET_NUMBERS: dict[str | None, int] = {name: number for number, name in enumerate(BUCKETS)}
@@ -48,8 +48,11 @@ def notes_column(notes: Sequence[dict[str, object]]) -> Text:
 
 
 class Codec:
-    def __init__(self, encoder: Encoder) -> None:
-        self.names = Names()
+    """For the decisions of one placement."""
+
+    def __init__(self, encoder: Encoder, names: Names, placement: str = "") -> None:
+        self.names = names
+        self._constant = (b',"placement":' + _encode(placement) if placement else b"") + b',"v":%d' % VERSION
         self._encoder = encoder
         self._buckets = text.json_column(BUCKETS)
         self._stale = text.from_rows([b"", b',"stale":true'])
@@ -95,7 +98,7 @@ class Codec:
         if self._encoder.plain:
             every_row = np.arange(table.size + 1) * self._encoder.dim
             yield from (b',"context":[', text.number_column(table.contexts).grouped(every_row), b"]")
-        yield from (table.notes, _choose(self._stale, numbers[FLAGS] & STALE), b',"v":%d' % VERSION)
+        yield from (table.notes, _choose(self._stale, numbers[FLAGS] & STALE), self._constant)
         splits = self._split_fields
         yield splits[numbers[SPLIT, 0]] if alike[SPLIT] else text.from_rows(splits).take(numbers[SPLIT])
         yield from (
@@ -125,6 +128,7 @@ class Codec:
                 _BUCKET_NUMBERS[r.bucket],
                 STALE * r.stale | LOGGED * r.logged | DEFERRED * r.deferred,
                 split(r.split),
+                0,
             )
             for r in records
         )

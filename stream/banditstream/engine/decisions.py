@@ -10,8 +10,8 @@ from banditstream.formats import text
 from banditstream.formats.decisions import DEPLOY
 from banditstream.formats.text import Text
 
-COLUMNS = 9
-TS, DECIDED, SEQ, MODEL, POOL, POOL_SIZE, BUCKET, FLAGS, SPLIT = range(COLUMNS)
+COLUMNS = 10
+TS, DECIDED, SEQ, MODEL, POOL, POOL_SIZE, BUCKET, FLAGS, SPLIT, PLACEMENT = range(COLUMNS)
 # The bits of FLAGS, all but LOGGED a reason to exclude an outcome. Of several, the first listed is given.
 STALE, NOT_SHOWN, LOST, UNRECORDED, OVERFLOW, DEFERRED, CONFLICT, OUTAGE, LOGGED = (1 << n for n in range(9))
 EXCLUSIONS = {
@@ -30,7 +30,7 @@ HIDDEN = np.inf  # in place of the reward of a slot that was not shown, so that 
 class Decisions(NamedTuple):
     """A row a decision. Its slots are `starts[i]:starts[i + 1]` of the last three arrays."""
 
-    numbers: Ints  # (rows, COLUMNS): TS to SPLIT
+    numbers: Ints  # (rows, COLUMNS): TS to PLACEMENT
     contexts: Floats
     ids: Text
     users: Text

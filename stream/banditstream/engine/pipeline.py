@@ -9,11 +9,13 @@ A driver takes each batch through these calls, and a few times a second calls `t
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 
 import numpy as np
 
 from banditstream.arrays import Ints, Mask
+from banditstream.engine.deciders import Deciders
 from banditstream.engine.deciding.decider import Decider
 from banditstream.engine.deciding.logged import as_chosen, marked
 from banditstream.engine.deciding.visits import Visits
@@ -26,10 +28,11 @@ from banditstream.engine.joining.outages import Span
 from banditstream.engine.routing.arrivals import Arrivals
 from banditstream.engine.routing.clocks import Horizon, Recent, Skew
 from banditstream.engine.routing.layout import Layout
+from banditstream.errors import InputError
 from banditstream.features.choice import Fields
 from banditstream.formats import lessons, text
 from banditstream.formats.events import Click, Impression
-from banditstream.formats.lessons import Forget, Lesson, Progress, Recount
+from banditstream.formats.lessons import Addressed, Forget, Progress, Recount
 from banditstream.formats.records import LARGE_BYTES, Outgoing, Records, Rejected, dead_letters
 from banditstream.formats.relay import ClickParcel, ImpressionParcel, Parcel
 from banditstream.formats.worths import click_kind
@@ -40,20 +43,19 @@ _ARMLESS = "the decision has several slots, so the click must name its arm"
 
 
 class Engine:
-    """After any exception it must be thrown away, though not its decider."""
+    """After any exception it must be thrown away, though not its deciders."""
 
     def __init__(
-        self, settings: Settings, decider: Decider, layout: Layout, record_bytes: int = LARGE_BYTES
+        self, settings: Settings, deciders: Deciders, layout: Layout, record_bytes: int = LARGE_BYTES
     ) -> None:
-        self.settings, self.decider, self.layout = settings, decider, layout
-        self.joiner = Joiner(settings.join, layout.shards, decider.codec.names)
+        self.settings, self.deciders, self.layout = settings, deciders, layout
+        self.joiner = Joiner(settings.join, layout.shards, deciders.names)
         self.counts: Counter[str] = Counter()
         self.recent = {"impressions": Recent(), "clicks": Recent()}
         self.skew = Skew()
         self.afresh = False  # whether to choose again for the decisions that a `Client` has logged
         self._record_bytes = record_bytes
-        described = decider.pool.descriptions
-        self._examiner = Examiner(Fields(settings), described) if described else None
+        self._examiner = cache(_examiner_of)
         self._owned = np.zeros(layout.shards, np.bool_)
         self._clicks: list[Waiting] = []  # from the relay, until the next tick
         self._click_shards: list[int] = []
@@ -101,7 +103,7 @@ class Engine:
 
     def read_impressions(self, records: Records, now_ms: int, after_ms: Ints) -> Arrivals[Impression]:
         """`after_ms` has a time for each partition, after which its unread records are known to have come."""
-        arrivals = Arrivals(self.decider.scorer.kind, records, now_ms)
+        arrivals = Arrivals(self.deciders.kind, records, now_ms)
         arrivals.reject_oversize(self._record_bytes)
         partitions = arrivals.partitions
         arrivals.arrived_ms[arrivals.rows] = self.skew.arrivals(arrivals.ts, after_ms[partitions], now_ms)
@@ -153,27 +155,37 @@ class Engine:
                     self._click_shards.append(home)
         rows, topic = np.flatnonzero(~clicked), self.settings.kafka.topic("impressions")
         return Arrivals.unpacked(
-            self.decider.scorer.kind, topic, [parcels[row] for row in rows.tolist()], shards[rows], now_ms
+            self.deciders.kind, topic, [parcels[row] for row in rows.tolist()], shards[rows], now_ms
         )
 
-    def visits(self, impressions: Arrivals[Impression], now_ms: int) -> Visits:
-        """If any are `stranded`, the driver should read the arms topic to its end before it decides them."""
-        self.decider.advance(min(int(impressions.ts.max(initial=0)), now_ms))
-        visits = self.decider.scorer.visits(impressions)
-        visits.afresh = self.afresh
-        visits.find_candidates(self.decider.pool)
-        return visits
+    def visits(self, impressions: Arrivals[Impression], now_ms: int) -> list[Visits]:
+        """One for each placement. If any are `stranded`, read the arms topic to its end before deciding."""
+        self.deciders.advance(min(int(impressions.ts.max(initial=0)), now_ms))
+        found = []
+        for placement, part in impressions.by_placement():
+            try:
+                decider = self.deciders.admit(placement)
+            except InputError as error:
+                part.reject(dict.fromkeys(range(len(part.events)), str(error)))
+                self._rejected += part.rejected
+                continue
+            visits = decider.scorer.visits(part.decoded_as(decider.scorer.kind, now_ms))
+            visits.placement, visits.afresh = placement, self.afresh
+            visits.find_candidates(decider.pool)
+            found.append(visits)
+        return found
 
-    def decide(self, visits: Visits, now_ms: int) -> list[Outgoing]:
+    def decide(self, found: Sequence[Visits], now_ms: int) -> list[Outgoing]:
         """Decide the visits that are not repeats, and open their windows."""
-        table = self.choose(visits, now_ms)
-        return [*([] if table is None else [self.open(visits, table)]), *self.repeats(), *self.dead_letters()]
+        tables = ((visits, self.choose(visits, now_ms)) for visits in found)
+        decided = [self.open(visits, table) for visits, table in tables if table is not None]
+        return [*decided, *self.repeats(), *self.dead_letters()]
 
     def choose(self, visits: Visits, now_ms: int) -> Decisions | None:
         """The first half of `decide`, for a driver that knows what was really shown. It must then `open`."""
-        batch = visits.batch
-        self.decider.advance(0)
-        visits.reject_stranded(self.decider.pool)
+        batch, decider = visits.batch, self.deciders.get(visits.placement)
+        self.deciders.advance(0)
+        visits.reject_stranded(decider.pool)
         self._rejected += batch.rejected
         seqs = self.joiner.claim(batch.id_column, batch.homes[batch.rows])
         if repeats := int(np.count_nonzero(seqs < 0)):
@@ -183,19 +195,19 @@ class Engine:
         if not batch.events:
             return None
         stale = now_ms - batch.arrived_ms[batch.rows] > 1000 * self.settings.join.max_decision_delay_s
-        table = marked(self._table(visits, stale), batch.events)
+        table = marked(self._table(decider, visits, stale), batch.events)
         table.numbers[:, DECIDED], table.numbers[:, SEQ] = now_ms, seqs[seqs >= 0]
         return table
 
-    def _table(self, visits: Visits, stale: Mask) -> Decisions:
+    def _table(self, decider: Decider, visits: Visits, stale: Mask) -> Decisions:
         """A logged decision is taken as it is. It was shown, so it is never stale."""
         batch = visits.batch
         if not (logged := visits.logged):
-            return self.decider.decide(visits, batch.id_column, stale)
-        table = as_chosen(self.decider.codec, [batch.events[at] for at in logged], batch.ts[logged].tolist())
+            return decider.decide(visits, batch.id_column, stale)
+        table = as_chosen(decider.codec, [batch.events[at] for at in logged], batch.ts[logged].tolist())
         if len(others := np.delete(np.arange(len(stale)), logged)):
             rest = visits.only(others)
-            decided = self.decider.decide(rest, rest.batch.id_column, stale[others])
+            decided = decider.decide(rest, rest.batch.id_column, stale[others])
             table = concat([table, decided]).take(np.argsort(np.r_[logged, others]))
         return table
 
@@ -214,27 +226,28 @@ class Engine:
         return repeats
 
     def open(self, visits: Visits, table: Decisions) -> Outgoing:
-        shards = visits.batch.homes[visits.batch.rows]
-        self.joiner.open(table, shards)
+        shards, codec = visits.batch.homes[visits.batch.rows], self.deciders.get(visits.placement).codec
+        self.joiner.open(self.deciders.mixable(table, visits.placement), shards)
         stale = int(np.count_nonzero(table.numbers[:, FLAGS] & STALE))
         self.counts.update(decisions=table.size, decisions_stale=stale)
-        return Outgoing("decisions", visits.batch.names, self.decider.codec.decisions(table), shards.tolist())
+        return Outgoing("decisions", visits.batch.names, codec.decisions(table), shards.tolist())
 
     # A few times a second
 
     def tick(self, impressions: Horizon, clicks: Horizon, limit: int) -> Iterator[Outgoing]:
         """Join, and close up to `limit` windows. Take all of its records before the next call of anything."""
-        joiner, names = self.joiner, self.decider.codec.names
+        joiner, deciders = self.joiner, self.deciders
         # 1. Tell the learner of new windows, and that there will be no more with the arms that have left.
-        taught: list[Lesson] = [Recount()] if self._recount else []
-        taught += [lesson for table in joiner.unreported() for lesson in teaching.opened(table, names)]
-        taught += [Forget(*span) for span in sorted(self._mistaught)]
-        self.decider.advance(0)
+        taught: list[Addressed] = [("", Recount())] if self._recount else []
+        for decider, table, _ in chain.from_iterable(map(deciders.tables, joiner.unreported())):
+            taught += [(decider.settings.placement, each) for each in teaching.opened(table, deciders.names)]
+        taught += [("", Forget(*span)) for span in sorted(self._mistaught)]
+        deciders.advance(0)
         progress = Progress(
-            list(joiner.joins), self.layout.shards, self.decider.pool.passed, self.decider.clock_ms
+            list(joiner.joins), self.layout.shards, deciders.main.pool.passed, deciders.clock_ms
         )
         if progress != self._reported and joiner.joins:
-            taught.append(progress)
+            taught.append(("", progress))
         joiner.forget_unused_names()
         # 2. Credit clicks.
         self._refuse(joiner.match(self._clicks, np.array(self._click_shards, np.int64), self.counts))
@@ -252,24 +265,18 @@ class Engine:
         self.counts["outcomes_overflow"] += sum(table.size for _, table in shed)
         self._abandoned, self._mistaught, self._recount, self._reported = {}, set(), False, progress
         outcomes = self._outcomes(closed, taught) if closed else iter(())
-        return chain(outcomes, [lessons.outgoing(taught)] if taught else [], self.dead_letters())
+        return chain(outcomes, [lessons.addressed(taught)] if taught else [], self.dead_letters())
 
-    def _outcomes(self, closed: Closed, taught: list[Lesson]) -> Iterator[Outgoing]:
+    def _outcomes(self, closed: Closed, taught: list[Addressed]) -> Iterator[Outgoing]:
         """Adds their lessons to `taught`. The JSON is written as it is taken, to keep it in the cache."""
-        codec, table = self.decider.codec, concat([table for _, table in closed])
-        shards = np.repeat([shard for shard, _ in closed], [each.size for _, each in closed]).tolist()
-        taught += teaching.closed(table, codec.names, self._examiner)
-        self.counts["outcomes"] += table.size
-        pieces = (
-            (first, table.between(first, min(first + PIECE, table.size)))
-            for first in range(0, table.size, PIECE)
-        )
-        return (
-            Outgoing(
-                "outcomes", text.strings(piece.ids), codec.outcomes(piece), shards[first : first + PIECE]
-            )
-            for first, piece in pieces
-        )
+        shards = np.repeat([shard for shard, _ in closed], [each.size for _, each in closed])
+        self.counts["outcomes"] += len(shards)
+        written = []
+        for decider, table, rows in self.deciders.tables(concat([table for _, table in closed])):
+            own = teaching.closed(table, self.deciders.names, self._examiner(decider))
+            taught += [(decider.settings.placement, each) for each in own]
+            written.append(_in_pieces(decider, table, shards[rows].tolist()))
+        return chain(*written)
 
     def _waiting(
         self, parcels: Sequence[Parcel], shards: Ints, offsets: Ints, now_ms: int
@@ -294,3 +301,15 @@ class Engine:
         rejected, self._rejected = self._rejected, []
         self.counts["dead_letters"] += len(rejected)
         return [dead_letters(rejected, self._record_bytes)] if rejected else []
+
+
+def _examiner_of(decider: Decider) -> Examiner | None:
+    described = decider.pool.descriptions
+    return Examiner(Fields(decider.settings), described) if described else None
+
+
+def _in_pieces(decider: Decider, table: Decisions, shards: list[int]) -> Iterator[Outgoing]:
+    for first in range(0, table.size, PIECE):
+        piece = table.between(first, min(first + PIECE, table.size))
+        outcomes = decider.codec.outcomes(piece)
+        yield Outgoing("outcomes", text.strings(piece.ids), outcomes, shards[first : first + PIECE])

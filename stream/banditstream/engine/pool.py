@@ -43,7 +43,7 @@ class Pool:
         self.offsets: dict[int, int] = {}  # by partition of the arms topic: the next to read
         self.edits = 0
         self.descriptions = Descriptions() if isinstance(encoder, AsItComes) else None
-        self._encoder = encoder
+        self.encoder = encoder
         self._features: Floats = np.zeros((0, encoder.dim))
         self._stamps: Ints = np.zeros(0, np.int64)
         self._expiries: dict[str, int] = {}
@@ -54,6 +54,11 @@ class Pool:
     @property
     def size(self) -> int:
         return len(self.ids)
+
+    @property
+    def form(self) -> tuple[int, str]:
+        """Pools of one form make the same of any record."""
+        return self.encoder.dim, self.encoder.fingerprint
 
     @property
     def features(self) -> Floats:
@@ -107,7 +112,7 @@ class Pool:
             except InputError as error:
                 causes[row] = str(error)
         edits: Edits = {}
-        listings = listings_of(list(arms.values()), self._encoder) if arms else []
+        listings = listings_of(list(arms.values()), self.encoder) if arms else []
         with self._lock:
             for (row, arm), listing in zip(arms.items(), listings, strict=True):
                 name = str(arm.id)

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from banditstream.engine.deciders import Deciders
 from banditstream.engine.deciding.decider import Decider
 from banditstream.engine.deciding.visits import Visits
 from banditstream.engine.learning.journal import Journal
-from banditstream.engine.learning.learner import Learner
-from banditstream.engine.learning.solver import Solver
+from banditstream.engine.learning.learners import Learners
+from banditstream.engine.learning.solver import Solvers
 from banditstream.engine.pipeline import Engine
 from banditstream.engine.routing.clocks import Horizon
 from banditstream.engine.routing.layout import Layout
@@ -23,25 +24,29 @@ class Standalone:
     """One shard. The `engine` decides the `visits`, and `tick` gives the outcomes and dead letters."""
 
     def __init__(self, settings: Settings) -> None:
-        self.decider, self.journal = Decider(settings), Journal(settings)
-        self.engine = Engine(settings, self.decider, Layout(1))
+        self.deciders, self.journal = Deciders(settings), Journal(settings)
+        self.engine = Engine(settings, self.deciders, Layout(1))
         self.engine.adopt(0)
         self.knowledge = self.journal.knowledge
-        self._learner = Learner(self.knowledge)
+        self._learners = Learners(self.journal.models)
         self._relayed = 0
-        self._solver = Solver(self.decider)
+        self._solvers = Solvers(self.deciders.get)
+
+    @property
+    def decider(self) -> Decider:
+        """Of the settings' placement, as are `knowledge` and `model`."""
+        return self.deciders.get(self.engine.settings.placement)
 
     def read_arms(self, records: Records) -> list[Rejected]:
-        self.decider.pool.read(records)
-        return self._learner.read_arms(records)
+        self.deciders.pools.read(records)
+        return self._learners.read_arms(records)
 
-    def visits(self, records: Records, now_ms: int, after_ms: int = 0) -> Visits:
+    def visits(self, records: Records, now_ms: int, after_ms: int = 0) -> list[Visits]:
         """Ready for the engine to decide, with all that has been learned."""
         visits = self.engine.visits(
             self.engine.read_impressions(records, now_ms, np.array([after_ms])), now_ms
         )
-        if self._solver.is_due(self.knowledge):
-            self._solver.solve(self.knowledge)
+        self._solvers.solve(self.journal.models)
         return visits
 
     def read_clicks(self, records: Records, now_ms: int, timely: bool = False) -> None:
@@ -64,8 +69,8 @@ class Standalone:
 
     def tick(self, impressions: Horizon, clicks: Horizon, limit: int) -> Iterator[Outgoing]:
         yield from self._learning(self.engine.tick(impressions, clicks, limit))
-        self._learner.read(self._learner.fold(self.decider.clock_ms), {}, 0)
-        self.knowledge.forget_changes()
+        self._learners.read(self._learners.fold(self.deciders.clock_ms), {}, 0)
+        self.journal.models.forget_changes()
 
     def model(self) -> LinUCB | WideBandit:
         return self.journal.model()
@@ -73,6 +78,7 @@ class Standalone:
     def _learning(self, outgoing: Iterable[Outgoing]) -> Iterator[Outgoing]:
         for each in outgoing:
             if each.role == "lessons":
-                self._learner.read(lessons.decode(unkeyed("lessons", each.values)), {}, 0)
+                taught = lessons.decode(unkeyed("lessons", each.values))
+                self._learners.read([*zip((str(key or "") for key in each.keys), taught, strict=True)], {}, 0)
             else:
                 yield each

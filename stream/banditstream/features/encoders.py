@@ -240,7 +240,7 @@ def model_spec(settings: Settings) -> ModelSpec:
     context, arm = encoders(settings)
     model = msgspec.structs.replace(settings.model, context_dim=context.dim, arm_dim=arm.dim)
     fields = msgspec.structs.asdict(model)
-    del fields["max_memory_mb"]  # the wide model's
+    del fields["max_memory_mb"], fields["max_placements"]
     return ModelSpec(**fields)
 
 

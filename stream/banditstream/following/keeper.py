@@ -1,12 +1,12 @@
-"""Keeps a decider supplied with solved models, off its thread, and learns while its worker owns shard 0."""
+"""Keeps deciders supplied with solved models, off its thread, and learns while its worker owns shard 0."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 import structlog
 
-from banditstream.engine.deciding.decider import Decider
-from banditstream.engine.learning.solver import Solver
+from banditstream.engine.deciders import Deciders
+from banditstream.engine.learning.solver import Solvers
 from banditstream.following.replica import Lost, Replica, mark_of, refuse
 from banditstream.following.tenure import Tenure
 from banditstream.formats.records import Outgoing
@@ -24,7 +24,7 @@ class Keeper:
     """
 
     def __init__(
-        self, settings: Settings, link: Link, clock: Clock, decider: Decider, lost: Lost = refuse
+        self, settings: Settings, link: Link, clock: Clock, deciders: Deciders, lost: Lost = refuse
     ) -> None:
         self.assignment: Assignment | None = None
         self.stopping: Callable[[], bool] = lambda: False
@@ -33,14 +33,9 @@ class Keeper:
         self.replica: Replica | None = None
         self.tenure: Tenure | None = None
         self.learned = 0
-        self._settings, self._link, self._clock, self._decider, self._lost = (
-            settings,
-            link,
-            clock,
-            decider,
-            lost,
-        )
-        self._waiter, self._solver = Waiter(link, self._breathe, clock.sleep), Solver(decider)
+        self._settings, self._link, self._clock = settings, link, clock
+        self._deciders, self._lost = deciders, lost
+        self._waiter, self._solvers = Waiter(link, self._breathe, clock.sleep), Solvers(deciders.get)
         self._under: Assignment | None = None
         self._committed: dict[int, Commit] = {}  # the learner's offset, as of `_under`
         self._first_lessons: int | None = None
@@ -62,7 +57,7 @@ class Keeper:
                 replica.poll()
                 pause_s /= 4
             self._supply(replica)
-            return max(0.0, began + pause_s - self._clock.monotonic()) if self._decider.offer else 0.02
+            return max(0.0, began + pause_s - self._clock.monotonic()) if self._deciders.ready else 0.02
         except Interrupted as error:
             # Kafka has everything that was committed, so rolling back is the same as starting.
             self.replica = self.tenure = None
@@ -109,15 +104,16 @@ class Keeper:
 
     def _supply(self, replica: Replica) -> None:
         """A worker's first model must not be an empty one that an import is about to fill."""
-        knowledge, decider = replica.journal.knowledge, self._decider
-        if decider.offer is None:
-            unread = knowledge.lessons_next < (self._first_lessons or 0)
-            if self.patient and (not replica.journal.serial or (knowledge.cells.empty and unread)):
+        models, deciders = replica.journal.models, self._deciders
+        if not deciders.ready:
+            unread = models.main.lessons_next < (self._first_lessons or 0)
+            empty = all(knowledge.cells.empty for knowledge in models.each.values())
+            if self.patient and (not replica.journal.serial or (empty and unread)):
                 return
-            decider.pool.start_from(knowledge.pool)
-        decider.heard_ms, self.learned = knowledge.cells.standing.clock_ms, knowledge.cells.standing.learned
-        rested = (began := self._clock.monotonic()) >= self._next_solve_s
-        if self._solver.is_replaced(knowledge) or (rested and self._solver.is_due(knowledge)):
-            self._solver.solve(knowledge)
+            deciders.pools.start_from(models.pools)
+        deciders.heard_ms = models.main.cells.standing.clock_ms
+        self.learned = sum(knowledge.cells.standing.learned for knowledge in models.each.values())
+        began = self._clock.monotonic()
+        if self._solvers.solve(models, rested=began >= self._next_solve_s):
             self._solving_s = self._clock.monotonic() - began
             self._next_solve_s = began + self._solving_s / _SOLVING_SHARE

@@ -1,21 +1,21 @@
 """A term as the learner: it takes lessons, and stores each change together with its place among them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, count
 
 from msgspec.structs import replace
 
-from banditstream.arrays import Floats
 from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.journal import blob_keys
-from banditstream.engine.learning.knowledge import new_cells
-from banditstream.engine.learning.learner import Learner
-from banditstream.engine.learning.teacher import Seeds, Teacher
+from banditstream.engine.learning.knowledge import Knowledge
+from banditstream.engine.learning.learners import Learners
+from banditstream.engine.learning.relearning import Relearning
+from banditstream.engine.learning.teacher import Seeds
 from banditstream.engine.learning.wide import WideCells
 from banditstream.following.replica import LARGE, ArmsFeed, Replica
 from banditstream.formats import lessons, relay
 from banditstream.formats.journal import Entry, Kept, Statistics
-from banditstream.formats.lessons import Fold, Lesson, Seed
+from banditstream.formats.lessons import Lesson, Seed
 from banditstream.formats.records import STOCK_BYTES, Outgoing, Records, Rejected, dead_letters
 from banditstream.formats.relay import ModelMark
 from banditstream.kafka.ports import Commit
@@ -29,29 +29,31 @@ Store = Callable[[Sequence[Outgoing], Commit], None]  # one transaction, fenced 
 
 
 class Tenure:
-    """Once made, it alone may change the replica's knowledge. After any exception, throw both away."""
+    """Once made, it alone may change the replica's models. After any exception, throw both away."""
 
     def __init__(self, replica: Replica, mark: ModelMark | None, store: Store | None) -> None:
         """`mark` must be the last learner's final one. Without `store`, this only looks ahead."""
         replica.reach(mark)
         self._replica, self._journal, self._store = replica, replica.journal, store
-        self.knowledge = knowledge = replica.journal.knowledge
-        self.learner = Learner(knowledge)
+        self._models, self._main = replica.journal.models, replica.journal.models.main
+        self.learners, main = Learners(self._models), self._main
         self._mark = mark or ModelMark(relay.VERSION, self._journal.serial, self._journal.model_from)
         if self._journal.serial < self._mark.serial:  # a loss, which has been accepted
-            self._journal.serial, self.learner.needs_snapshot = self._mark.serial, True
+            self._journal.serial, self.learners.needs_snapshot = self._mark.serial, True
         kept = replica.waiter.ranges("lessons", [0])[0]
-        if knowledge.lessons_next not in kept:
-            replica.lost(gone(replica.settings.kafka.topic("lessons"), knowledge.lessons_next, kept), mark)
-            knowledge.lessons_next, knowledge.kept, self.learner.needs_snapshot = kept[0], [], True
-            knowledge.cells.recount()
-        self._stored_next, self._committed = knowledge.lessons_next, mark
+        if main.lessons_next not in kept:
+            replica.lost(gone(replica.settings.kafka.topic("lessons"), main.lessons_next, kept), mark)
+            self.learners.needs_snapshot = True
+            for knowledge in self._models.each.values():
+                knowledge.lessons_next, knowledge.kept = kept[0], []
+                knowledge.cells.recount()
+        self._stored_next, self._committed = main.lessons_next, mark
         self._stored = self._signature() if mark else None
         self._rejected: list[Rejected] = []
         self._spent: list[Kept] = []
-        self.arms = ArmsFeed(replica.waiter, knowledge.pool, self._take_arms)
+        self.arms = ArmsFeed(replica.waiter, main.pool, self._take_arms)
         self._lessons = replica.waiter.link.reader("lessons")
-        self._lessons.seek({0: knowledge.lessons_next})
+        self._lessons.seek({0: main.lessons_next})
 
     def end(self) -> None:
         self._lessons.seek({})
@@ -59,15 +61,16 @@ class Tenure:
 
     def keep_daily(self, now_ms: int) -> None:
         """Set the statistics aside once a day, and give up the rules that no longer concern any lesson."""
-        knowledge = self.knowledge
-        if not knowledge.kept or knowledge.kept[-1].time_ms + KEEP_EVERY_MS <= now_ms:
-            self._keep(knowledge.cells, knowledge.lessons_next, now_ms, now_ms)
-            before_ms = self.reach()[0].time_ms - KEEP_EVERY_MS - self._replica.settings.join.open_ms
-            knowledge.rules = [rule for rule in knowledge.rules if rule.until_ms >= before_ms]
+        settings = self._replica.settings
+        for knowledge in self._models.each.values():
+            if not knowledge.kept or knowledge.kept[-1].time_ms + KEEP_EVERY_MS <= now_ms:
+                self._keep(knowledge, knowledge.cells, knowledge.lessons_next, now_ms, now_ms)
+                before_ms = self._reach(knowledge)[0].time_ms - KEEP_EVERY_MS - settings.join.open_ms
+                knowledge.rules = [rule for rule in knowledge.rules if rule.until_ms >= before_ms]
 
-    def reach(self) -> list[Kept]:
+    def _reach(self, knowledge: Knowledge) -> list[Kept]:
         """The kept statistics, less those that retention has cut off from their lessons."""
-        knowledge, first = self.knowledge, self._replica.waiter.offsets("lessons", [0], end=False)[0]
+        first = self._replica.waiter.offsets("lessons", [0], end=False)[0]
         self._spent += [kept for kept in knowledge.kept if kept.lessons_next < first]
         knowledge.kept = [kept for kept in knowledge.kept if kept.lessons_next >= first]
         return knowledge.kept
@@ -86,94 +89,94 @@ class Tenure:
         return True
 
     def forget(self, now_ms: int) -> None:
-        """Learn the past again without what new rules name, from the last statistics before that."""
-        knowledge, rules = self.knowledge, self.learner.unforgotten
-        if not rules or not self.reach():
-            self.learner.unforgotten = []
-            return
-        since_ms = min(rule.since_ms for rule in rules)
-        first = max([0, *(at for at, kept in enumerate(knowledge.kept) if kept.latest_ts < since_ms)])
-        base, later = knowledge.kept[first], knowledge.kept[first + 1 :]
-        cells = new_cells(knowledge.cells.spec)
-        cells.load(self._statistics(base.blob))
-        cells.fade_by(cells.spec.half_life_s)
-        folded: dict[str, Floats] = {}  # the tuned priors at each fold follow the features of all arms then
-        for _, lesson in self._past(base.lessons_next):
-            if isinstance(lesson, Fold):
-                folded |= lessons.features_by_arm(lesson)
-        teacher = Teacher(
-            knowledge.rules, lambda arm: folded[arm] if arm in folded else knowledge.features_of(arm)
-        )
-        self._spent += later
-        del knowledge.kept[first + 1 :]
-        for offset, lesson in self._past(base.lessons_next):
-            while later and later[0].lessons_next <= offset:  # those have learned what must go, so keep anew
-                replaced = later.pop(0)
-                self._keep(cells, replaced.lessons_next, replaced.time_ms, now_ms)
-            teacher.teach(cells, lesson, self._seeds([lesson]))
-            cells.forget_changes()
-        self.learner.relearned(cells)
+        """Learn the past again without what new rules name. All placements share the passes over it."""
+        again: dict[str, Relearning] = {}
+        for name, learner in self.learners.each.items():
+            if learner.unforgotten and self._reach(learner.knowledge):
+                again[name] = Relearning(learner, lambda kept: self._statistics(kept.blob))
+                self._spent += again[name].later
+            learner.unforgotten = []
+        for each, _, lesson in self._past(again):
+            each.survey(lesson)
+        for each, offset, lesson in self._past(again):
+            self._keep_anew(each, offset, now_ms)
+            each.teach(lesson, self._seeds([lesson]))
+        for each in again.values():
+            self._keep_anew(each, self._main.lessons_next, now_ms)
+            each.learner.relearned(each.cells)
+
+    def _keep_anew(self, each: Relearning, offset: int, now_ms: int) -> None:
+        while each.later and each.later[0].lessons_next <= offset:
+            replaced = each.later.pop(0)
+            self._keep(each.learner.knowledge, each.cells, replaced.lessons_next, replaced.time_ms, now_ms)
 
     def store(self, now_ms: int, solving_ms: int) -> int:
         """Commit what has changed. Returns the number of dead letters. Folds rest for `solving_ms`."""
         self.forget(now_ms)
-        folds, learner = self.learner.fold(now_ms), self.learner
-        if folds:
-            learner.rest_from_folding(now_ms, solving_ms)
-        if self._signature() == self._stored and not (
-            folds or learner.needs_snapshot or self.knowledge.edited_arms
-        ):
+        folds, learners = self.learners.fold(now_ms, solving_ms), self.learners
+        edited = any(knowledge.edited_arms for knowledge in self._models.each.values())
+        if self._signature() == self._stored and not (folds or learners.needs_snapshot or edited):
             return 0
         rejected, self._rejected, spent, self._spent = self._rejected, [], self._spent, []
-        entries = self._journal.write(learner.needs_snapshot or self._journal.overdue, self._replica.position)
+        entries = self._journal.write(
+            learners.needs_snapshot or self._journal.overdue, self._replica.position
+        )
         last = (len(entries) - 1) // PARTS_AT_ONCE * PARTS_AT_ONCE
         self._write(entries[:last])
         self._mark = replace(self._mark, serial=self._journal.serial, model_from=self._journal.model_from)
-        self._stored_next, self._stored, learner.needs_snapshot = (
-            self.knowledge.lessons_next,
-            self._signature(),
-            False,
-        )
+        self._stored_next, self._stored = self._main.lessons_next, self._signature()
+        learners.needs_snapshot = False
         tombstones = [(key, None) for kept in spent for key in blob_keys(kept.blob)]
         self._commit(
-            [*entries[last:], *tombstones], lessons.outgoing(folds), dead_letters(rejected, STOCK_BYTES)
+            [*entries[last:], *tombstones], lessons.addressed(folds), dead_letters(rejected, STOCK_BYTES)
         )
         return len(rejected)
 
     def _signature(self) -> object:
-        return self.knowledge.lessons_next, dict(self.knowledge.pool.offsets), self.knowledge.kept[-1:]
+        kept = [knowledge.kept[-1:] for knowledge in self._models.each.values()]
+        return self._main.lessons_next, dict(self._main.pool.offsets), kept
 
     def _take_arms(self, records: Records) -> None:
-        self._rejected += self.learner.read_arms(records)
+        self._rejected += self.learners.read_arms(records)
 
     def _take(self, records: Records) -> None:
-        taken = lessons.decode(records)
-        self.learner.read(taken, self._seeds(taken), int(self._lessons.positions[0]))
+        taken = lessons.decode_addressed(records)
+        seeds = self._seeds([lesson for _, lesson in taken])
+        self.learners.read(taken, seeds, int(self._lessons.positions[0]))
 
     def _seeds(self, taken: Sequence[Lesson]) -> Seeds:
         return {each.blob: self._statistics(each.blob) for each in taken if isinstance(each, Seed)}
 
-    def _statistics(self, blob: lessons.Blob) -> Statistics:
+    def _statistics(self, blob: lessons.Blob) -> Statistics | None:
+        """None if they are lost, and an operator has accepted that."""
         if (found := self._replica.statistics(blob)) is None:
             self._replica.lost(
                 f"{self._replica.settings.kafka.topic('model')} has lost {blob.name}", self._committed
             )
-        return found or new_cells(self.knowledge.cells.spec).whole()
+        return found
 
-    def _past(self, start: int) -> Iterator[tuple[int, Lesson]]:
-        """The lessons from this offset that have been learned."""
-        end = self.knowledge.lessons_next
+    def _past(self, again: Mapping[str, Relearning]) -> Iterator[tuple[Relearning, int, Lesson]]:
+        """The lessons that have been learned, with their offsets, for each of these that they concern."""
+        if not again:
+            return
+        start, end = min(each.start for each in again.values()), self._main.lessons_next
         for records in self._replica.waiter.scan("lessons", {0: start}, {0: end}, LARGE):
-            for offset, lesson in zip(records.offsets.tolist(), lessons.decode(records), strict=True):
-                if offset < end:
-                    yield offset, lesson
+            for offset, (to, lesson) in zip(
+                records.offsets.tolist(), lessons.decode_addressed(records), strict=True
+            ):
+                for name in again if lessons.is_for_all(to, lesson) else again.keys() & {to}:
+                    if again[name].start <= offset < end:
+                        yield again[name], offset, lesson
 
-    def _keep(self, cells: Cells | WideCells, lessons_next: int, time_ms: int, now_ms: int) -> None:
-        taken = {kept.blob.name for kept in chain(self.knowledge.kept, self._spent)}
+    def _keep(
+        self, knowledge: Knowledge, cells: Cells | WideCells, lessons_next: int, time_ms: int, now_ms: int
+    ) -> None:
+        held = (each.kept for each in self._models.each.values())
+        taken = {kept.blob.name for kept in chain(*held, self._spent)}
         name = next(name for number in count() if (name := f"kept/{number}") not in taken)
         blob, entries = self._journal.write_blob(name, now_ms, cells.whole(), self._replica.position)
         self._write(entries)
-        self.knowledge.kept.append(Kept(blob, lessons_next, cells.standing.latest_ts, time_ms))
+        knowledge.kept.append(Kept(blob, lessons_next, cells.standing.latest_ts, time_ms))
 
     def _write(self, entries: Sequence[Entry]) -> None:
         """Records that nothing refers to until a later commit."""

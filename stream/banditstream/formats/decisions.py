@@ -40,6 +40,7 @@ class Decision(msgspec.Struct, gc=False, kw_only=True):
     logged: bool = False
     deferred: bool = False
     slot_ids: _Ids | None = None
+    pin: dict[str, int] | None = None
     stale: bool = False
     v: int = VERSION
     split: tuple[float, float, float, float] | None = None  # the shares of holdout, learn, deploy and control

@@ -27,6 +27,10 @@ EARLIEST_MS, _LATEST_MS = 10**11, 10**14  # the years 1973 and 5138
 Id = int | Annotated[str, Meta(min_length=1, max_length=256)]
 Reward = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Time = int | float | str
+Pins = Annotated[  # arms, and the slots that they must have
+    dict[Annotated[str, Meta(min_length=1, max_length=256)], Annotated[int, Meta(ge=0, lt=MAX_SLOTS)]],
+    Meta(max_length=MAX_SLOTS),
+]
 _Scalar = float | int | str | bool | None
 _Shallow = list[float] | dict[str, _Scalar | list[_Scalar] | dict[str, _Scalar]]
 Features = list[float] | dict[str, Any]
@@ -86,6 +90,8 @@ class Impression(Struct, gc=False, omit_defaults=True):
     placement: Annotated[str, Meta(max_length=256)] | None = None
     slot_ids: Annotated[list[Id], Meta(max_length=MAX_SLOTS)] | None = None
     deferred: bool | None = None
+    exclude: list[Id] | None = None
+    pin: Pins | None = None
     chosen: _ReadChoice | None = None
 
 
@@ -156,6 +162,7 @@ class Arm(Struct, gc=False):
     features: Features | None = None
     retired: bool | None = None
     expires: Time | None = None
+    placement: Annotated[str, Meta(max_length=256)] | None = None
 
 
 class _ShallowImpression(Impression, gc=False):

@@ -105,6 +105,9 @@ class Change(Struct):
     descriptions: dict[
         str, bytes | None
     ] = {}  # for the wide model: arms' features as JSON, or None if retired
+    placements: dict[str, "Change"] = {}  # the others, within the change of the events that name none
+    shape: Shape | None = None  # of one of those
+    borrows: bool = False  # its pool is the shared one, and is not in its own change
 
 
 def cut(shape: Shape, serial: int, payload: bytes) -> list[bytes]:
@@ -119,19 +122,26 @@ def checked_version(value: bytes, shape: Shape) -> int:
     """Raises unless this record is of a known version and of this shape."""
     version, context_dim, arm_dim, features, *_ = HEADER.unpack_from(value)
     check_version(version, VERSION, "the model topic")
+    check_shape(Shape(context_dim, arm_dim, features), shape)
+    return int(version)
+
+
+def check_shape(found: Shape, shape: Shape, placement: str = "") -> None:
+    context_dim, arm_dim, features = found
+    model, fix = "the stored model", _NEW_MODEL
+    if placement:
+        model += f" of placement {placement!r}"
+        fix = "Put the settings back, or retire that placement and use a new name (see docs/placements.md)"
     if bool(context_dim) != bool(shape.context_dim):
         stored, wanted = ("exact", "wide") if context_dim else ("wide", "exact")
-        raise SettingsError(
-            f"the stored model is the {stored} one, but the settings give the {wanted}. {_NEW_MODEL}"
-        )
+        raise SettingsError(f"{model} is the {stored} one, but the settings give the {wanted}. {fix}")
     if (context_dim, arm_dim) != shape[:2]:
         raise SettingsError(
-            f"the stored model has context_dim {context_dim} and arm_dim {arm_dim}, but the settings give "
-            f"{shape.context_dim} and {shape.arm_dim}. {_NEW_MODEL}"
+            f"{model} has context_dim {context_dim} and arm_dim {arm_dim}, but the settings give "
+            f"{shape.context_dim} and {shape.arm_dim}. {fix}"
         )
     if features != shape.features:
-        raise SettingsError(f"the stored model was learned with other [features] settings. {_NEW_MODEL}")
-    return int(version)
+        raise SettingsError(f"{model} was learned with other [features] settings. {fix}")
 
 
 class Assembly:

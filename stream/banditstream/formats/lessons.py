@@ -78,6 +78,9 @@ class Blob(Struct, frozen=True):
     parts: int
 
 
+BLANK = Blob("", 0, 0, 0)  # statistics that have learned nothing, which need no records
+
+
 class Awaited(Struct, array_like=True, tag=f"awaited/{VERSION}"):
     """From `model import`: arms, with their features, that may yet be published until this time."""
 
@@ -105,8 +108,25 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Lesson).decode
 
 
-def outgoing(lessons: list[Lesson]) -> Outgoing:
-    return Outgoing("lessons", [None] * len(lessons), list(map(_encode, lessons)), [0] * len(lessons))
+Addressed = tuple[str, Lesson]  # with its placement, which is its record's key
+_FOR_ALL = (Progress, Recount, Forget)  # unless they name a placement
+
+
+def outgoing(lessons: list[Lesson], placement: str = "") -> Outgoing:
+    return addressed([(placement, lesson) for lesson in lessons])
+
+
+def addressed(lessons: list[Addressed]) -> Outgoing:
+    keys, values = [name or None for name, _ in lessons], [_encode(lesson) for _, lesson in lessons]
+    return Outgoing("lessons", keys, values, [0] * len(lessons))
+
+
+def decode_addressed(records: Records) -> list[Addressed]:
+    return [((records.key(row) or b"").decode(), lesson) for row, lesson in enumerate(decode(records))]
+
+
+def is_for_all(placement: str, lesson: Lesson) -> bool:
+    return not placement and isinstance(lesson, _FOR_ALL)
 
 
 def decode(records: Records) -> list[Lesson]:

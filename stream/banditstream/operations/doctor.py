@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from banditstream.engine.deciding.decider import Decider
+from banditstream.engine.deciders import Deciders
 from banditstream.engine.pipeline import Engine
 from banditstream.errors import BanditStreamError, ClusterError
 from banditstream.features.choice import chosen_encoders, chosen_spec
@@ -125,12 +125,12 @@ class Doctor:
         state = f"fits the settings; {learned:,} outcomes learned here"
         if not rehearse:
             return Finding("model", "ok", state)
-        decider, layout = Decider(self._settings), find_layout(self._kafka, waiter, counts)
+        deciders, layout = Deciders(self._settings), find_layout(self._kafka, waiter, counts)
         for first in range(0, layout.shards, _RESTORED_AT_ONCE):
             some = range(first, min(first + _RESTORED_AT_ONCE, layout.shards))
             if link.committed("relay", some, stable=True) is None:
                 return Finding("model", "warning", f"{state}; a worker's last transaction is still open")
-            Restore(Engine(self._settings, decider, layout), waiter, counts, some, refuse).run(
+            Restore(Engine(self._settings, deciders, layout), waiter, counts, some, refuse).run(
                 some, _now_ms(), None
             )
         return Finding("model", "ok", f"{state}; a worker can restore it")

@@ -27,7 +27,7 @@ from banditstream.model.wide.chooser import exploration
 from banditstream.operations.ablation import IN_NO_FIELD, Ablation
 from banditstream.operations.doctor import latest_records
 from banditstream.operations.influence import Influence
-from banditstream.operations.live import connected, describe, follow, patient
+from banditstream.operations.live import check_placement, connected, describe, follow, patient
 from banditstream.settings import Settings
 from banditstream.settings.sections import Role
 from banditstream.worker.agreement import find_layout
@@ -59,6 +59,7 @@ def explain(settings: Settings, impression: str) -> dict[str, Any]:
     with connected(settings.kafka) as link:
         waiter = patient(link)
         decision = _find(settings, waiter, impression)
+        settings = settings.of(decision.placement or "")
         return explanation(settings, follow(settings, waiter), decision)
 
 
@@ -89,7 +90,19 @@ def explanation(settings: Settings, journal: Journal, decision: Decision) -> dic
         each: {"estimate": None, "bonus": None, "features": []} for each in offered if each not in place
     }
     learned = knowledge.cells.standing.learned
-    told = ("id", "user", "ts", "bucket", "arms", "propensities", "context", "would_choose", "stale")
+    told = (
+        "id",
+        "user",
+        "ts",
+        "placement",
+        "pin",
+        "bucket",
+        "arms",
+        "propensities",
+        "context",
+        "would_choose",
+        "stale",
+    )
     return {name: getattr(decision, name) for name in told} | {
         "reason": _reason(decision, settings.model.policy),
         "unit": "log-odds" if wide else "reward",
@@ -206,15 +219,21 @@ def feature_report(settings: Settings, link: Link, journal: Journal) -> dict[str
     def latest(role: Role, kind: Any) -> Iterator[Any]:
         return _decoded(latest_records(link, role, counts[role], _SAMPLE).values, kind)
 
+    decisions = [
+        each for each in latest("decisions", Decision) if (each.placement or "") == settings.placement
+    ]
     if isinstance(journal.knowledge.cells, WideCells):
-        return wide_report(journal, list(latest("decisions", Decision)))
+        return wide_report(journal, decisions)
     spec, (context, arm) = model_spec(settings), _quiet_encoders(settings)
     if spec.policy in LINEAR_POLICIES:
         features = Influence(spec, journal.knowledge.totals(), context, arm).importance()
     else:
         unused.append(f"The policy {spec.policy} uses no features.")
-    contexts = [each.context for each in latest("decisions", Decision)]
-    described = [each.features for each in latest("arms", Arm) if not each.retired]
+    contexts = [each.context for each in decisions]
+    pool = "" if journal.knowledge.borrows else settings.placement
+    described = [
+        each.features for each in latest("arms", Arm) if not each.retired and (each.placement or "") == pool
+    ]
     for encoder, values, what in ((context, contexts, "contexts"), (arm, described, "arm records")):
         if isinstance(encoder, Named) and values:
             encoder.encode(values)
@@ -230,8 +249,9 @@ def feature_report(settings: Settings, link: Link, journal: Journal) -> dict[str
 def show(settings: Settings) -> dict[str, Any]:
     """The document of `model show`."""
     with connected(settings.kafka) as link:
-        journal = follow(settings, patient(link))
-        return describe(journal) | feature_report(settings, link, journal)
+        journal = check_placement(follow(settings, patient(link)))
+        others = {"placement": settings.placement, "placements": sorted(filter(None, journal.models.each))}
+        return describe(journal) | others | feature_report(settings, link, journal)
 
 
 def for_dashboard(settings: Settings) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import time
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from banditstream.engine.learning.knowledge import Knowledge
 from banditstream.engine.routing.clocks import SKEW_MS
 from banditstream.errors import InputError
 from banditstream.following.replica import Replica
@@ -12,7 +13,7 @@ from banditstream.formats.lessons import Forget, user_keys
 from banditstream.formats.text import json_column
 from banditstream.kafka.groups import describe_group
 from banditstream.kafka.ports import Assignment
-from banditstream.operations.live import connected, patient
+from banditstream.operations.live import check_placement, connected, patient
 from banditstream.settings import Settings
 
 _UNATTENDED_S = 30.0  # for a worker that is being restarted
@@ -30,7 +31,10 @@ class Forgotten(NamedTuple):
 
 
 def forget(settings: Settings, since_ms: int | None, until_ms: int | None, user: str | None) -> Forgotten:
-    """Raises `InputError`, with nothing changed, if the range begins before what can be taken out."""
+    """Out of the settings' placement or, if they name none, out of all.
+
+    Raises `InputError`, with nothing changed, if the range begins before what can be taken out.
+    """
     now_ms = time.time_ns() // 1_000_000
     key = int(user_keys(json_column([user]))[0]) if user else None
     # A user's impressions so far include those that a fast clock has dated ahead.
@@ -40,26 +44,31 @@ def forget(settings: Settings, since_ms: int | None, until_ms: int | None, user:
     with connected(settings.kafka) as link:
         waiter = patient(link)
         replica, first = Replica(settings, waiter), waiter.offsets("lessons", [0], end=False)[0]
-        knowledge = replica.journal.knowledge
-        reach = [kept.latest_ts for kept in knowledge.kept if kept.lessons_next >= first]
-        kept_until = reach[0] if reach else knowledge.cells.standing.latest_ts
+        check_placement(journal := replica.journal)
+        concerned = [journal.knowledge] if settings.placement else journal.models.each.values()
+        kept_until = max(_kept_until(knowledge, first) for knowledge in concerned)
         if since_ms and since_ms <= kept_until:
             raise InputError(
                 f"{_too_old(kept_until)}. Nothing was changed: give a later --since, or start a new model "
                 "(see docs/operations.md)"
             )
-        link.commit([lessons.outgoing([rule])], [], Assignment(0, ()))
+        link.commit([lessons.outgoing([rule], settings.placement)], [], Assignment(0, ()))
         end, attended_s = waiter.offsets("lessons", [0], end=True)[0], time.monotonic()
         patience_s = _UNATTENDED_S if describe_group(settings.kafka).members else 0
-        while replica.journal.knowledge.lessons_next < end:
+        while journal.models.main.lessons_next < end:
             replica.poll(1.0)
             if describe_group(settings.kafka).members:
                 attended_s = time.monotonic()
             elif time.monotonic() > attended_s + patience_s:
                 break
-        in_force = replica.journal.knowledge.lessons_next >= end
+        in_force = journal.models.main.lessons_next >= end
         time.sleep(in_force * min(2 * settings.worker.checkpoint_s, 1.0))  # for every worker to solve it
     return Forgotten(in_force, None if since_ms else kept_until or None)
+
+
+def _kept_until(knowledge: Knowledge, first_lesson: int) -> int:
+    reach = [kept.latest_ts for kept in knowledge.kept if kept.lessons_next >= first_lesson]
+    return reach[0] if reach else knowledge.cells.standing.latest_ts
 
 
 def _too_old(ts_ms: int) -> str:

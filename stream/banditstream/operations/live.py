@@ -9,7 +9,8 @@ import numpy as np
 
 from banditstream.engine.learning.journal import Journal
 from banditstream.engine.learning.wide import WideCells
-from banditstream.errors import ClusterError
+from banditstream.errors import ClusterError, InputError
+from banditstream.features.drops import some
 from banditstream.following.replica import Replica
 from banditstream.following.tenure import Tenure
 from banditstream.kafka.link import KafkaLink
@@ -68,7 +69,16 @@ def follow(settings: Settings, waiter: Waiter) -> Journal:
 def read_model(settings: Settings) -> Journal:
     """Raises `SettingsError` if the stored model does not fit the settings, or `ClusterError`."""
     with connected(settings.kafka) as link:
-        return follow(settings, patient(link))
+        return check_placement(follow(settings, patient(link)))
+
+
+def check_placement(journal: Journal) -> Journal:
+    """Raises `InputError` unless the deployment has the journal's placement."""
+    models = journal.models
+    if journal.placement not in models.each.keys() | models.pools.settings.placements.keys():
+        known = some([repr(name) for name in sorted(models.each) if name]) or "none"
+        raise InputError(f"there is no placement {journal.placement!r}. Those with a model: {known}")
+    return journal
 
 
 def describe(journal: Journal) -> dict[str, Any]:

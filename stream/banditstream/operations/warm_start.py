@@ -12,6 +12,7 @@ from banditstream.arrays import Floats, Ints
 from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.journal import Journal
 from banditstream.engine.learning.knowledge import Knowledge
+from banditstream.engine.learning.models import shape_of
 from banditstream.engine.learning.wide import WideCells
 from banditstream.errors import ClusterError, InputError
 from banditstream.features.choice import is_wide
@@ -74,9 +75,10 @@ def _write_wide(settings: Settings, weights: Weights) -> dict[str, float]:
 def _seeding(
     journal: Journal, whole: Statistics, now_ms: int, position: int, first: Iterable[Lesson] = ()
 ) -> Iterator[Outgoing]:
-    blob, entries = journal.write_blob("import", now_ms, whole, position)
+    placement = journal.placement
+    blob, entries = journal.write_blob(f"import{placement and '/'}{placement}", now_ms, whole, position)
     yield from (Outgoing("model", [key], [value], [0]) for key, value in entries)
-    yield from (lessons.outgoing([lesson]) for lesson in (*first, lessons.Seed(blob)))
+    yield from (lessons.outgoing([lesson], placement) for lesson in (*first, lessons.Seed(blob)))
 
 
 def _commit(settings: Settings, records: Callable[[int], Iterator[Outgoing]]) -> Knowledge:
@@ -103,7 +105,7 @@ class WarmStart:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._journal = settings, Journal(settings)
-        self._shape, self._spec = self._journal.shape, model_spec(settings)
+        self._shape, self._spec = shape_of(settings), model_spec(settings)
         self._now_ms = time.time_ns() // 1_000_000
 
     def from_model(self, path: Path) -> Totals:

@@ -13,7 +13,6 @@ from banditstream.engine.routing.clocks import Horizon
 from banditstream.engine.standalone import Standalone
 from banditstream.formats.events import MAX_AHEAD_MS, Arm, Decoded
 from banditstream.formats.records import Outgoing, Rejected, dead_letters, unkeyed
-from banditstream.inference import NetworkPolicy
 from banditstream.recording.folder import Recording
 from banditstream.recording.lines import KEY, UNDATED, UNUSABLE, Lines, keys_of
 from banditstream.recording.shown import RecordedDecisions
@@ -33,17 +32,17 @@ class Driver:
         recording: Recording,
         settings: Settings,
         emit: Callable[[Role, Sequence[bytes | None]], None],
-        policy: NetworkPolicy | None = None,
     ) -> None:
         # Nothing is late here, or left out for memory. What was late when it ran is in the recording.
         join = replace(settings.join, max_decision_delay_s=math.inf, max_memory_mb=math.inf)
         self.standalone = Standalone(replace(settings, join=join))
-        self.engine, self._decider, self._emit = self.standalone.engine, self.standalone.decider, emit
-        self._decider.policy, self._windows = policy, self.engine.joiner.joins[0].windows
+        self.engine, self._deciders, self._emit = self.standalone.engine, self.standalone.deciders, emit
+        self._deciders.load_policies()
+        self._windows = self.engine.joiner.joins[0].windows
         self._arms, self._impressions, self._clicks = map(Cursor, recording[:3])
         self._recorded = None
         if recording.decisions.size:
-            self._recorded = RecordedDecisions(recording.decisions, self._decider.codec)
+            self._recorded = RecordedDecisions(recording.decisions, self._deciders.names)
             self.engine.afresh = True  # the recorded decisions say what a `Client` chose
         self._present_ms, self._wait_ms = recording.present_ms, settings.join.open_ms
         self._tick_ms = round(settings.worker.checkpoint_s * 1000)
@@ -67,7 +66,7 @@ class Driver:
         while self._arms.next_ms != NEVER and self._next_arms_ms() <= now_ms:
             self._read_arms(min(max(now_ms, self._arms.next_ms) + 1, NEVER))
         if now_ms <= self._present_ms:
-            self._decider.advance(now_ms)
+            self._deciders.advance(now_ms)
         while True:
             if count := self._clicks.count_before(now_ms):
                 self.standalone.read_clicks(
@@ -93,7 +92,7 @@ class Driver:
     def _next_arms_ms(self) -> int:
         """When the next arm record applies. Impressions before the first arm wait for it, as in a worker."""
         next_ms = self._arms.next_ms
-        if next_ms > self._present_ms or self._decider.pool.edits:
+        if next_ms > self._present_ms or any(pool.edits for pool in self._deciders.pools.own.values()):
             return next_ms
         return UNDATED if self._recorded else next_ms - _POOL_WAIT_MS
 
@@ -106,15 +105,15 @@ class Driver:
 
     def _batch_size(self, now_ms: int) -> int:
         """How many impressions can be decided together, with one pool and a model that is fresh enough."""
-        decider, impressions = self._decider, self._impressions
+        deciders, impressions = self._deciders, self._impressions
         if not UNDATED < now_ms <= self._present_ms + MAX_AHEAD_MS:
             return impressions.count_before(NEVER if now_ms > UNDATED else UNDATED)  # all dead letters
         # Until the oldest window closes there is nothing new to learn, and a worker learns once a tick.
         oldest_ms = self._windows.oldest_ts or now_ms
         unchanged = impressions.count_before(max(oldest_ms + self._wait_ms, now_ms + self._tick_ms) + 1)
-        learned = self.standalone.knowledge.cells.standing.learned
-        size = min(max(unchanged, learned // _STALENESS, _FEWEST), _MOST, decider.batch_limit)
-        change_ms = min(self._next_arms_ms(), decider.pool.next_expiry_ms)
+        learned = sum(each.cells.standing.learned for each in self.standalone.journal.models.each.values())
+        size = min(max(unchanged, learned // _STALENESS, _FEWEST), _MOST, deciders.batch_limit)
+        change_ms = min(self._next_arms_ms(), *(pool.next_expiry_ms for pool in deciders.pools.own.values()))
         size = max(1, min(size, impressions.count_before(change_ms)))
         return self._before_an_id_returns(impressions.peek(size))
 
@@ -123,10 +122,10 @@ class Driver:
         ended_ms = lines.ts.item(-1) - self._wait_ms
         times, keys = [], []
         for table in self._windows.tables:
-            if not (count := int(table.numbers[:, TS].searchsorted(ended_ms))):
+            if not len(ended := np.flatnonzero(table.numbers[:, TS] < ended_ms)):
                 break
-            times.append(table.numbers[:count, TS])
-            keys.append(keys_of(table.ids.between(0, count)))
+            times.append(table.numbers[ended, TS])
+            keys.append(keys_of(table.ids.take(ended)))
         every_key = np.concatenate([*keys, lines.labels[:, KEY]])
         if np.diff(np.sort(every_key)).all():
             return lines.size
@@ -136,12 +135,12 @@ class Driver:
         return max(1, int(returning[0])) if len(returning) else lines.size
 
     def _decide(self, lines: Lines) -> None:
-        visits = self.standalone.visits(lines.records("impressions"), self._present_ms)
-        if (table := self.engine.choose(visits, self._present_ms)) is not None:
-            table.numbers[:, DECIDED] = table.numbers[:, TS]
-            self._emit_all(
-                [self.engine.open(visits, self._recorded.follow(table) if self._recorded else table)]
-            )
+        for visits in self.standalone.visits(lines.records("impressions"), self._present_ms):
+            if (table := self.engine.choose(visits, self._present_ms)) is not None:
+                table.numbers[:, DECIDED] = table.numbers[:, TS]
+                if self._recorded:
+                    table = self._recorded.follow(table, self._deciders.get(visits.placement).codec)
+                self._emit_all([self.engine.open(visits, table)])
         self._emit_all(self.standalone.relaying(self.engine.repeats(), self._present_ms))
         self._emit_letters()
 

@@ -9,7 +9,6 @@ import orjson
 
 from banditstream.errors import InputError
 from banditstream.files import drafting
-from banditstream.inference import NetworkPolicy
 from banditstream.recording.driver import Driver
 from banditstream.recording.folder import Recording, create_lines, file_of, write_lines
 from banditstream.settings.sections import Role, Settings
@@ -32,7 +31,6 @@ def replay(
     recording: Recording,
     settings: Settings,
     out: Path,
-    policy: NetworkPolicy | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Returns the report. Earlier results in `out` are replaced, and only once all has gone well."""
@@ -51,11 +49,14 @@ def replay(
                 tally.add(uncounted)
                 uncounted.clear()
 
-        driver = Driver(recording, settings, emit, policy)
+        driver = Driver(recording, settings, emit)
         agreement = driver.run(on_progress)
         tally.add(uncounted)
         counts = dict.fromkeys(_ALWAYS_COUNTED.split(), 0) | +driver.engine.counts
-        report = tally.report() | {"counts": dict(sorted(counts.items())), "agreement": agreement}
+        report = tally.report(settings.placement) | {
+            "counts": dict(sorted(counts.items())),
+            "agreement": agreement,
+        }
         options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
         (draft / REPORT).write_bytes(orjson.dumps(report, option=options))
         driver.standalone.model().save(draft / MODEL)

@@ -21,6 +21,7 @@ from banditstream.engine.decisions import (
     Decisions,
     concat,
 )
+from banditstream.engine.names import Names
 from banditstream.errors import BanditStreamError, InputError
 from banditstream.formats import text
 from banditstream.formats.decisions import BUCKETS, SHADOW, VERSION, part_of_decision
@@ -50,9 +51,9 @@ _followed = attrgetter(*_FOLLOWED)
 class RecordedDecisions:
     """Call `follow` with each batch of decisions, in order of time, and `finish` at the end."""
 
-    def __init__(self, timeline: Timeline, codec: Codec) -> None:
+    def __init__(self, timeline: Timeline, names: Names) -> None:
         self.rejected: list[Rejected] = []
-        self._cursor, self._codec, self._names = Cursor(timeline), codec, codec.names
+        self._cursor, self._names = Cursor(timeline), names
         self._unrecorded = self._unreadable = 0
         self._agreement = np.zeros(2 * len(BUCKETS), np.int64)  # by bucket: differed, agreed
         self._followed = 0
@@ -60,7 +61,7 @@ class RecordedDecisions:
         self._codes: Ints = np.zeros(0, np.int64)  # of the pending lines, sorted
         self._order: Ints = np.zeros(0, np.int64)  # the line of each code
 
-    def follow(self, table: Decisions) -> Decisions:
+    def follow(self, table: Decisions, codec: Codec) -> Decisions:
         """The same windows with the recorded arms, and with the policy's own choice in `would_choose`."""
         times = table.numbers[:, TS]
         self._read(int(times.min()), int(times.max()))
@@ -79,10 +80,10 @@ class RecordedDecisions:
         table.numbers[unrecorded, FLAGS] |= UNRECORDED
         self._unrecorded += len(unrecorded)
         if len(rows) in (0, table.size):
-            return self._as_recorded(table, recorded, kinds) if len(rows) else table
+            return self._as_recorded(table, recorded, kinds, codec) if len(rows) else table
         order = np.arange(table.size)
         order[rows] = table.size + np.arange(len(rows))
-        return concat([table, self._as_recorded(table.take(rows), recorded, kinds[rows])]).take(order)
+        return concat([table, self._as_recorded(table.take(rows), recorded, kinds[rows], codec)]).take(order)
 
     def finish(self) -> dict[str, Any]:
         """The figures for the report."""
@@ -139,7 +140,7 @@ class RecordedDecisions:
             own = _decode_notes(b"{%b}" % fields[1:]).would_choose
             self._agreement[2 * SHADOW + (list(own) == shown[starts[row] : starts[row + 1]])] += 1
 
-    def _as_recorded(self, table: Decisions, recorded: list[Any], kinds: Ints) -> Decisions:
+    def _as_recorded(self, table: Decisions, recorded: list[Any], kinds: Ints, codec: Codec) -> Decisions:
         own = self._names.text.take(table.arms).grouped(table.starts)
         notes = text.from_rows(weave([table.notes, b',"would_choose":[', own, b"]"]))
         arms = self._names.number(list(map(str, chain.from_iterable(each.arms for each in recorded))))
@@ -162,7 +163,7 @@ class RecordedDecisions:
                     -1 if each.pool is None else each.pool,
                     -1 if each.pool_size is None else each.pool_size,
                     STALE * each.stale,
-                    self._codec.split_number(each.split) if each.bucket else -1,
+                    codec.split_number(each.split) if each.bucket else -1,
                 )
                 for each in recorded
             ]

@@ -5,15 +5,17 @@ import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from banditstream.errors import SettingsError
-from banditstream.settings.sections import Settings
+from banditstream.settings.sections import Placement, Settings
 
+_Section = TypeVar("_Section", bound=msgspec.Struct)
 _PREFIX = "BANDITSTREAM_"
 _CLIENT_PREFIX = "KAFKA_CLIENT_"
+_FORM = ("context_dim", "arm_dim", "ridge", "shared_ridge")  # of a model: they go with its features
 
 
 def load_settings(path: Path | str | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
@@ -38,11 +40,35 @@ def parse_settings(tree: Mapping[str, Any]) -> Settings:
     _check_keys(tree, Settings, "")
     kafka = tree.get("kafka", {})
     tree = {**tree, "kafka": {**kafka, "client": dict(_flatten(kafka.get("client", {}), ""))}}
+    _converted({**tree, "placements": {}}, Settings, "")
+    placements = {name: _placement(tree, name, own) for name, own in tree.get("placements", {}).items()}
+    return _converted({**tree, "placements": placements}, Settings, "")
+
+
+def _converted(tree: Mapping[str, Any], kind: type[_Section], prefix: str) -> _Section:
     try:
-        return msgspec.convert(tree, Settings, strict=False)
+        return msgspec.convert(tree, kind, strict=False)
     except msgspec.ValidationError as error:
         cause, _, where = str(error).partition(" - at `$.")
-        raise SettingsError(f"setting {where.rstrip('`')}: {cause}") from None
+        raise SettingsError(f"setting {prefix}{where.rstrip('`')}: {cause}") from None
+
+
+def _placement(tree: Mapping[str, Any], name: str, own: Any) -> Placement:
+    """A placement inherits key by key, except a served policy, and features once it states its own."""
+    prefix = f"placements.{name}."
+    if not isinstance(own, Mapping):
+        raise SettingsError(f"setting {prefix[:-1]} must be a table: write [{prefix[:-1]}]")
+    _check_keys(own, Placement, prefix)
+    model, features = tree.get("model", {}), tree.get("features", {})
+    if "features" in own or own.get("model", {}).keys() & _FORM[:2]:
+        model, features = {key: model[key] for key in model if key not in _FORM}, own.get("features", {})
+    whole = {
+        "model": {**model, **own.get("model", {})},
+        "features": features,
+        "buckets": {**tree.get("buckets", {}), "deploy_policy": "", **own.get("buckets", {})},
+    }
+    placement = _converted({**own, **whole}, Placement, prefix)
+    return Placement(retired=True) if placement.retired else placement
 
 
 def _flatten(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, replace
 
 from banditstream.settings.inputs import Input
 from banditstream.settings.rewards import Rewards
@@ -11,6 +12,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e15)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e15)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
+PlacementName = Annotated[str, Meta(min_length=1, max_length=256)]
 
 Role = Literal[
     "arms",
@@ -77,6 +79,7 @@ class Model(Struct, frozen=True):
     half_life_s: Positive | None = None
     max_memory_mb: Annotated[float, Meta(ge=0.0625, le=1024)] = 128.0
     seed: Annotated[int, Meta(ge=0)] = 0
+    max_placements: Annotated[int, Meta(ge=0, le=1024)] = 64
 
 
 class Features(Struct, frozen=True):
@@ -102,6 +105,15 @@ class Buckets(Struct, frozen=True):
         """The shares of holdout, learn, deploy and control."""
         learn = max(0.0, round(1 - self.holdout - self.deploy - self.control, 12))
         return self.holdout, learn, self.deploy, self.control
+
+
+class Placement(Struct, frozen=True):
+    """Whole sections: what a file leaves out under `[placements.NAME]` has been filled in from the top."""
+
+    model: Model = field(default_factory=Model)
+    features: Features = field(default_factory=Features)
+    buckets: Buckets = field(default_factory=Buckets)
+    retired: bool = False
 
 
 class Join(Struct, frozen=True):
@@ -156,6 +168,7 @@ class Settings(Struct, frozen=True):
     model: Model = field(default_factory=Model)
     features: Features = field(default_factory=Features)
     buckets: Buckets = field(default_factory=Buckets)
+    placements: dict[PlacementName, Placement] = field(default_factory=dict)
     join: Join = field(default_factory=Join)
     rewards: Rewards = field(default_factory=Rewards)
     input: Input = field(default_factory=Input)
@@ -163,3 +176,34 @@ class Settings(Struct, frozen=True):
     sidecar: Sidecar = field(default_factory=Sidecar)
     serve: Serve = field(default_factory=Serve)
     log: Logging = field(default_factory=Logging)
+
+    @property
+    def placement(self) -> str:
+        """Whose `model`, `features` and `buckets` these are. The events that name none have ""."""
+        return ""
+
+    @property
+    def _general(self) -> Placement:
+        return Placement(self.model, self.features, self.buckets)
+
+    def of(self, placement: str) -> "Settings":
+        """The same deployment, as another placement sees it."""
+        own = general = self._general
+        if placement:
+            unlisted = replace(general, buckets=replace(general.buckets, deploy_policy=""))
+            own = self.placements.get(placement, unlisted)
+        placed = _Placed(**asdict(self) | dict[str, Any](name=placement, general=general))
+        return replace(placed, model=own.model, features=own.features, buckets=own.buckets)
+
+
+class _Placed(Settings, frozen=True):
+    name: str = ""
+    general: Placement = field(default_factory=Placement)
+
+    @property
+    def placement(self) -> str:
+        return self.name
+
+    @property
+    def _general(self) -> Placement:
+        return self.general if self.name else Placement(self.model, self.features, self.buckets)

@@ -84,7 +84,7 @@ class Holdings:
                 relay_next,
                 *packed,
                 inputs,
-                engine.decider.clock_ms,
+                engine.deciders.clock_ms,
                 engine.skew.ms,
                 join.outages,
                 join.taught_ms,

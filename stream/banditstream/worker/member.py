@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import structlog
 
-from banditstream.engine.deciding.decider import Decider
+from banditstream.engine.deciders import Deciders
 from banditstream.engine.pipeline import Engine
 from banditstream.following.keeper import Keeper
 from banditstream.following.replica import ArmsFeed, refuse
 from banditstream.formats.records import LARGE_BYTES
-from banditstream.inference import NetworkPolicy
 from banditstream.kafka.ports import Assignment, Clock, Interrupted, Link
 from banditstream.kafka.waiting import Waiter
 from banditstream.settings.sections import Settings
@@ -37,13 +36,13 @@ class Member:
         accept_loss: bool = False,
         record_bytes: int = LARGE_BYTES,
         stopping: Callable[[], bool] = lambda: False,
-        policy: Callable[[], NetworkPolicy | None] = lambda: None,
+        deciders: Deciders | None = None,
     ) -> None:
         self._settings, self._link, self._clock = settings, links[0], clock
-        self._stopping, self._policy, self._record_bytes = stopping, policy, record_bytes
+        self._stopping, self._record_bytes = stopping, record_bytes
         self._accepted_ms = self._now_ms() if accept_loss else None
-        self.decider = Decider(settings)
-        self.keeper = Keeper(settings, links[1], clock, self.decider, self._lost)
+        self.deciders = deciders or Deciders(settings)
+        self.keeper = Keeper(settings, links[1], clock, self.deciders, self._lost)
         self.status = Status(clock.monotonic, self.keeper)
         self.engine: Engine | None = None
         self._waiter = Waiter(self._link, self._breathe, clock.sleep)
@@ -62,7 +61,7 @@ class Member:
             if self._shift:
                 self._shift.holdings.end()
             self._shift, self.status.serving = None, False
-            if assignment is not None and self.decider.offer is not None:
+            if assignment is not None and self.deciders.ready:
                 self._take(assignment)
         except _GiveWay:
             pass
@@ -99,7 +98,9 @@ class Member:
             self._silence.failed()
             raise
         layout = find_layout(self._settings.kafka, waiter, counts)
-        engine = self.engine = self.engine or Engine(self._settings, self.decider, layout, self._record_bytes)
+        engine = self.engine = self.engine or Engine(
+            self._settings, self.deciders, layout, self._record_bytes
+        )
         shards = [shard for shard in assignment.partitions if shard < layout.shards]
         restore = Restore(engine, waiter, counts, shards, self._lost)
         if not engine.layout.partitioner:  # the last owners may have settled it since
@@ -108,16 +109,14 @@ class Member:
             if not restore.is_untouched(shard, claim):
                 engine.release(shard)
                 del self._claims[shard]
-        arms = ArmsFeed(waiter, self.decider.pool, self.decider.pool.read)
+        arms = ArmsFeed(waiter, self.deciders.main.pool, self.deciders.pools.read)
         arms.sync()
         asked_ms, ends = self._now_ms(), waiter.offsets("impressions", range(counts["impressions"]), end=True)
         new = [shard for shard in shards if shard not in self._claims]
         self._claims |= restore.run(new, self._now_ms(), self._accepted_ms)
         self._restoring = None
         holdings = Holdings(engine, self._link, self._claims, counts)
-        shift = Shift(
-            assignment, holdings, waiter, arms, self._clock, self.status, self._policy, self._silence
-        )
+        shift = Shift(assignment, holdings, waiter, arms, self._clock, self.status, self._silence)
         shift.watch.saw_ends("impressions", asked_ms, 0, ends)
         shift.begin()
         self._shift, self.status.serving = shift, True
@@ -127,6 +126,6 @@ class Member:
             partitions=shards,
             restored=new,
             open_windows=engine.joiner.open_windows,
-            arms=self.decider.pool.size,
+            arms=self.deciders.arms,
             seconds=round(self._clock.monotonic() - began, 3),
         )

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,6 +11,7 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from prometheus_client.registry import Collector
 
 from banditstream.engine.pipeline import Engine
+from banditstream.features.encoders import Encoder
 from banditstream.following.keeper import Keeper
 from banditstream.web import TEXT, Response, Routes
 
@@ -44,7 +46,8 @@ _GAUGES = {
     "ready": "1 when the worker is serving and Kafka answers",
     "partitions": "Shards owned",
     "learner": "1 while this worker is the one that learns",
-    "arms": "Arms in the pool",
+    "arms": "Arms in all pools",
+    "placements": "Placements that have a name",
     "open_windows": "Decisions that await their outcomes",
     "open_window_bytes": "Memory held by open windows",
     "backpressure": "1 while a backlog of impressions waits because join.max_memory_mb is reached",
@@ -100,13 +103,17 @@ class Status(Collector):
     def observe(self, engine: Engine, clicks_ms: int, now_ms: int) -> None:
         if self._keeper.learned != self._gauges["model_outcomes"]:
             self._learned = self._monotonic()
-        joiner, decider = engine.joiner, engine.decider
-        self._dropped = {"context": dict(decider.encoder.dropped), "arm": dict(decider.arm_encoder.dropped)}
+        joiner, deciders = engine.joiner, engine.deciders
+        self._dropped = {
+            "context": _summed(decider.encoder for decider in deciders.each.values()),
+            "arm": _summed(pool.encoder for pool in deciders.pools.own.values()),
+        }
         self._clicks_s = max(self._began_s, clicks_ms / 1000) if joiner.joins else time.time()
         self._gauges.update(
             partitions=len(joiner.joins),
             learner=self._keeper.tenure is not None,
-            arms=decider.pool.size,
+            arms=deciders.arms,
+            placements=len(deciders.each) - 1,
             open_windows=joiner.open_windows,
             open_window_bytes=joiner.nbytes,
             backpressure=joiner.needs_ms(now_ms) > 0,
@@ -150,6 +157,13 @@ class Status(Collector):
                 self.ready, "Kafka is silent" if self.serving else "joining or restoring"
             ),
         }
+
+
+def _summed(encoders: Iterable[Encoder]) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for encoder in encoders:
+        totals.update(dict(encoder.dropped))
+    return totals
 
 
 def _verdict(healthy: bool, cause: str) -> Response:

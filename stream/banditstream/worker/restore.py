@@ -199,7 +199,7 @@ class Restore:
                 if still_open := [
                     found[at] for at in np.flatnonzero(relay.in_runs(runs[shard], seqs)).tolist()
                 ]:
-                    plans[shard].tables.append(self._engine.decider.codec.table(still_open))
+                    plans[shard].tables.append(self._engine.deciders.table(still_open))
                 if seqs[-1] + 1 >= runs[shard][-1]:
                     ends.pop(shard, None)
         for shard in wanted:
@@ -221,7 +221,7 @@ class Restore:
             reported_to = checkpoint.bookmark.tail if checkpoint and not plan.damaged else 0
             engine.joiner.reopen(shard, plan.tables.pop(0), reported_to)
         if checkpoint:
-            engine.decider.advance(checkpoint.clock_ms)
+            engine.deciders.advance(checkpoint.clock_ms)
             engine.skew.ms, join = checkpoint.skew_ms, engine.joiner.joins[shard]
             join.outages, join.taught_ms = checkpoint.outages, checkpoint.taught_ms
             live = relay.unpack_offsets(checkpoint.live_clicks, checkpoint.relay_next).tolist()

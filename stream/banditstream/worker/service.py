@@ -8,9 +8,8 @@ from contextlib import ExitStack, closing
 import structlog
 
 from banditstream import web
-from banditstream.features.choice import chosen_spec
+from banditstream.engine.deciders import Deciders
 from banditstream.following.thread import keeping
-from banditstream.inference.deployed import PolicyFile
 from banditstream.kafka.link import KafkaLink
 from banditstream.kafka.topics import ROLES, check_for_worker, create_topics
 from banditstream.settings import Settings
@@ -29,8 +28,8 @@ def run_worker(
     on_ready: Callable[[], None] | None = None,
 ) -> None:
     """Run until `stop` is set. Raises `SettingsError` or `ClusterError` when an operator is needed."""
-    chosen_spec(settings)  # wrong settings are named before any wait for Kafka
-    policy = PolicyFile(settings) if settings.buckets.deploy_policy else lambda: None
+    deciders = Deciders(settings)  # wrong settings are named before any wait for Kafka
+    deciders.load_policies()
     listen = settings.worker
     with ExitStack() as stack:
         link = stack.enter_context(closing(KafkaLink(settings.kafka, stop.is_set, needed=_SHARED)))
@@ -46,7 +45,7 @@ def run_worker(
             accept_loss=accept_loss,
             record_bytes=record_bytes,
             stopping=stop.is_set,
-            policy=policy,
+            deciders=deciders,
         )
         server = web.serve(member.status.routes(), listen.host, listen.port, listen.ports_to_try)
         stack.callback(server.close)

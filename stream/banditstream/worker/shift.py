@@ -15,7 +15,6 @@ from banditstream.formats import relay
 from banditstream.formats.events import Impression
 from banditstream.formats.records import Outgoing, Records
 from banditstream.formats.text import Text
-from banditstream.inference import NetworkPolicy
 from banditstream.kafka.ports import Assignment, Clock, Commit
 from banditstream.kafka.waiting import Waiter
 from banditstream.settings.sections import Role
@@ -43,12 +42,11 @@ class Shift:
         arms: ArmsFeed,
         clock: Clock,
         status: Status,
-        policy: Callable[[], NetworkPolicy | None],
         silence: Silence,
     ) -> None:
         self.assignment, self.holdings, self._engine = assignment, holdings, holdings.engine
         self._settings, self._waiter, self._arms = holdings.engine.settings, waiter, arms
-        self._clock, self._status, self._policy = clock, status, policy
+        self._clock, self._status = clock, status
         self.watch = Watch(self._settings.join, waiter.link, holdings, status, silence)
         self._wait_s, self._next_tick_s, self._next_warning_s = _WAIT_S, 0.0, 0.0
 
@@ -77,7 +75,7 @@ class Shift:
     # The fast path: a batch of impressions, whose decisions commit with its offsets.
 
     def _decide(self, role: Role, wait_s: float, take: Callable[[Records], list[Outgoing]]) -> None:
-        reader, limit = self.holdings.readers[role], min(PIECE, self._engine.decider.batch_limit)
+        reader, limit = self.holdings.readers[role], min(PIECE, self._engine.deciders.batch_limit)
 
         def pieces(records: Records) -> Iterator[Outgoing]:
             ends = self._clock.monotonic() + _BATCH_S
@@ -121,7 +119,7 @@ class Shift:
 
     def _decisions(self, impressions: Arrivals[Impression]) -> list[Outgoing]:
         visits = self._engine.visits(impressions, self._now_ms())
-        if visits.stranded:
+        if any(each.stranded for each in visits):
             self._arms.sync()
         return self._engine.decide(visits, self._now_ms())
 
@@ -133,9 +131,9 @@ class Shift:
 
     def _tick(self, read: list[Records]) -> None:
         engine, now_ms, passed = self._engine, self._now_ms(), []
-        # 1. Take in changes of the pool and of the served policy.
+        # 1. Take in changes of the pools and of the served policies.
         self._arms.poll()
-        engine.decider.policy = self._policy()
+        engine.deciders.load_policies()
         # 2. Pass clicks on to their shards.
         for records in read:
             clicks = engine.read_clicks(records, now_ms)

@@ -1,12 +1,14 @@
 """Turns a batch of impressions into decisions."""
 
 import hashlib
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 
 from banditstream.arrays import Ints, Mask
 from banditstream.engine.codec import Codec, notes_column
+from banditstream.engine.deciding import rules
 from banditstream.engine.deciding.exact import ExactScorer
 from banditstream.engine.deciding.scorer import Chosen, Offer, Scorer
 from banditstream.engine.deciding.visits import Visits
@@ -23,6 +25,7 @@ from banditstream.engine.decisions import (
     TS,
     Decisions,
 )
+from banditstream.engine.names import Names
 from banditstream.engine.pool import Pool
 from banditstream.features.choice import chosen_encoders, chosen_spec
 from banditstream.formats import text
@@ -59,15 +62,12 @@ def assign_buckets(users: Text, salt: str, split: tuple[float, float, float, flo
 
 
 class Decider:
-    """Holds nothing that a failed transaction could spoil, so it lasts as long as its process.
+    """For one placement. Another thread may set `offer`, which the next batch takes."""
 
-    Another thread may set `offer` and `heard_ms`. The next batch takes the offer.
-    """
-
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, pool: Pool, names: Names) -> None:
         model, split = chosen_spec(settings), settings.buckets.split
-        self.encoder, self.arm_encoder = chosen_encoders(settings)
-        self.pool, self.codec = Pool(self.arm_encoder), Codec(self.encoder)
+        self.settings, self.encoder = settings, chosen_encoders(settings)[0]
+        self.pool, self.codec = pool, Codec(self.encoder, names, settings.placement)
         self.scorer: Scorer = (
             ExactScorer(Chooser(model, split), self.encoder, self.pool)
             if isinstance(model, ModelSpec)
@@ -75,19 +75,19 @@ class Decider:
         )
         self.policy: NetworkPolicy | None = None  # takes over the deploy bucket
         self.offer: Offer | None = None
-        self.clock_ms = self.heard_ms = 0  # the latest event time: here, and in the whole group
-        self._settings = settings
         self._split = self.codec.split_number(split)
 
     @property
     def batch_limit(self) -> int:
-        """The most impressions to decide together. A served policy holds all their scores at once."""
-        return max(1, _SERVED_SCORES // (self.pool.size + 1 if self.policy else 1))
+        """The most impressions to decide together. Beside the exact model, a policy scores all arms."""
+        scores_all = self.policy and isinstance(self.scorer, ExactScorer)
+        return max(1, _SERVED_SCORES // (self.pool.size + 1 if scores_all else 1))
 
-    def advance(self, clock_ms: int) -> None:
-        """Move event time on, which may expire arms."""
-        self.clock_ms = max(self.clock_ms, self.heard_ms, clock_ms)
-        self.pool.expire(self.clock_ms)
+    def take_over(self, other: "Decider") -> None:
+        """Go on from this placement's decider for another pool, in which no arm stands where it did."""
+        self.codec, self._split, self.policy = other.codec, other._split, other.policy
+        if other.offer:
+            self.offer = other.offer._replace(stamps=np.full_like(other.offer.stamps, -1))
 
     def refresh(self) -> Offer:
         """Bring the scorer up to the latest offer and the present pool. There must have been an offer."""
@@ -111,7 +111,9 @@ class Decider:
         shadows = []
         for at in [at for at, event in enumerate(events) if event.slots or event.shown]:
             event = events[at]
-            slots[at] = event.slots or len(event.shown.arms if event.shown else ())
+            slots[at] = (
+                rules.slots_to_choose(event) if event.slots or not event.shown else len(event.shown.arms)
+            )
             if event.shown:
                 shadows.append(at)
         buckets[shadows], stale = SHADOW, stale.copy()
@@ -121,8 +123,10 @@ class Decider:
         counted = (buckets != DEPLOY) & (buckets != SHADOW) & ~stale
         asked = spec.Visits(buckets, text.hash_ids(ids, KEY_SEED), slots, counted)
         shown = chosen = self.scorer.choose(visits, asked, users, self.policy)
+        if visits.ruled:
+            shown = chosen = _revised(events, chosen, rules.with_pins)
         if shadows:
-            shown = _as_shown(events, chosen)
+            shown = _revised(events, chosen, _as_shown)
         notes = self.scorer.notes(visits, shown)
         if shadows or self.policy:
             notes = text.from_rows(weave([notes, self._remarks(chosen, shadows)]))
@@ -139,7 +143,7 @@ class Decider:
         users = units = text.json_column(names)
         if not all(names):
             units = text.json_column([name or event.id for name, event in zip(names, events, strict=True)])
-        return users, assign_buckets(units, self._settings.buckets.salt, self._settings.buckets.split)
+        return users, assign_buckets(units, self.settings.buckets.salt, self.settings.buckets.split)
 
     def _remarks(self, chosen: Chosen, shadows: list[int]) -> Text:
         remarks: list[dict[str, object]] = [{} for _ in chosen.starts[1:]]
@@ -152,16 +156,24 @@ class Decider:
         return notes_column(remarks)
 
 
-def _as_shown(events: list[Impression], chosen: Chosen) -> Chosen:
-    """The same slots, but with what the other system showed wherever an impression says."""
+_Slate = tuple[list[str], list[float]]
+
+
+def _as_shown(event: Impression, arms: list[str], odds: list[float]) -> _Slate:
+    """What the other system showed, if the impression says."""
+    if not (shown := event.shown):
+        return arms, odds
+    return list(map(str, shown.arms)), shown.propensities or [np.nan] * len(shown.arms)
+
+
+def _revised(
+    events: list[Impression], chosen: Chosen, revise: Callable[[Impression, list[str], list[float]], _Slate]
+) -> Chosen:
     ours, our_odds = [chosen.ids[arm] for arm in chosen.which.tolist()], chosen.propensities.tolist()
     starts, arms, odds = [0], [], []
     for event, (first, last) in zip(events, pairwise(chosen.starts.tolist()), strict=True):
-        if event.shown:
-            arms += list(map(str, event.shown.arms))
-            odds += event.shown.propensities or [np.nan] * len(event.shown.arms)
-        else:
-            arms += ours[first:last]
-            odds += our_odds[first:last]
+        own, chances = revise(event, ours[first:last], our_odds[first:last])
+        arms += own
+        odds += chances
         starts.append(len(arms))
     return Chosen(np.array(starts), arms, np.arange(len(arms)), np.array(odds))

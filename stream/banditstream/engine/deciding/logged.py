@@ -53,10 +53,10 @@ def _candidates(listed: Any) -> Any:
 
 def marked(table: Decisions, events: Sequence[Impression]) -> Decisions:
     """The table with what these impressions say of their windows. It is in the records, for a restore."""
-    if not [e for e in events if e.chosen or e.deferred or e.slot_ids or e.placement]:
+    if not [e for e in events if e.chosen or e.deferred or e.slot_ids or e.pin]:
         return table
     flags = [LOGGED * bool(e.chosen) | DEFERRED * bool(e.deferred) for e in events]
     table.numbers[:, FLAGS] |= np.array(flags)
-    rows = (zip(MARKS, (bool(e.chosen), e.deferred, e.slot_ids, e.placement), strict=True) for e in events)
+    rows = (zip(MARKS, (bool(e.chosen), e.deferred, e.slot_ids, e.pin), strict=True) for e in events)
     more = notes_column([{name: value for name, value in row if value} for row in rows])
     return table._replace(notes=text.from_rows(weave([table.notes, more])))

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from banditstream.engine.deciding import rules
 from banditstream.engine.deciding.decider import KEY_SEED, Decider, bucket_edges, bucket_seed
 from banditstream.engine.deciding.wide import WideScorer
 from banditstream.engine.deciding.wide_single import Pick, WideSingle
@@ -19,7 +20,6 @@ from banditstream.formats.events import Candidate, Choice, Id, RawImpression, Ra
 from banditstream.formats.lessons import USER_SEED
 from banditstream.model import spec
 from banditstream.model.compiling import pinned
-from banditstream.settings import Settings
 
 AnyRequest = Request | RawRequest
 
@@ -48,8 +48,9 @@ _decode_notes = msgspec.json.Decoder(_Notes).decode
 class Single:
     """For one thread at a time. `kind` is what requests must be decoded as."""
 
-    def __init__(self, decider: Decider, settings: Settings) -> None:
-        self._decider, self._split, scorer = decider, settings.buckets.split, decider.scorer
+    def __init__(self, decider: Decider) -> None:
+        settings, scorer = decider.settings, decider.scorer
+        self.decider, self._split = decider, settings.buckets.split
         self.kind: type[AnyRequest] = RawRequest if issubclass(scorer.kind, RawImpression) else Request
         self._edges, self._buckets = bucket_edges(self._split)
         self._seeds = np.array([KEY_SEED, bucket_seed(settings.buckets.salt), USER_SEED], np.uint64)
@@ -66,7 +67,7 @@ class Single:
 
     def choose(self, request: AnyRequest, counted: bool = True) -> Choice:
         """Leaves the request, whose `id` must be text, only the candidates on offer. Raises `InputError`."""
-        decider, pool, (hashes, buckets, counts) = self._decider, self._decider.pool, self._views
+        decider, pool, (hashes, buckets, counts) = self.decider, self.decider.pool, self._views
         learned, name, user = decider.refresh().learned, _encode(request.id), request.user
         unit = name if user is None or user == "" else _encode(user)
         self._hash(name + unit, len(name), self._seeds, self._hashes)
@@ -74,8 +75,8 @@ class Single:
         if unit is name:
             hashes[2] = 0
         buckets[0], counts[0] = bucket, counted and bucket != DEPLOY
-        if request.excluded_by_slot:
-            pick = self._slot_by_slot(request, request.excluded_by_slot)
+        if request.exclude or request.pin or request.excluded_by_slot:
+            pick = self._by_the_rules(request)
         else:
             pick = self._pick(request, request.slots or 1)
         arms, propensities, request.candidates, features = pick
@@ -96,16 +97,16 @@ class Single:
         fields: dict[str, Any] = {"id": "warm-up"}
         if self._wide:
             fields["candidates"] = [{"id": "warm-up"}]
-        elif (encoder := getattr(self._decider.encoder, "raw", self._decider.encoder)).plain:
+        elif (encoder := getattr(self.decider.encoder, "raw", self.decider.encoder)).plain:
             fields["context"] = [1.0] * encoder.dim
         with suppress(InputError):
             self.choose(msgspec.json.decode(_encode(fields), type=self.kind), counted=False)
-        return bool(self._wide or self._decider.pool.size)
+        return bool(self._wide or self.decider.pool.size)
 
     def _pick(self, request: AnyRequest, slots: int) -> Pick:
         if self._wide and (pick := self._wide.pick(request, slots)):
             return pick
-        decider, scorer, alone = self._decider, self._decider.scorer, _Alone(request)
+        decider, scorer, alone = self.decider, self.decider.scorer, _Alone(request)
         visits = scorer.visits(alone)  # type: ignore[arg-type]
         visits.reject_stranded(decider.pool)
         self._asked.slots[0] = slots
@@ -115,12 +116,23 @@ class Single:
         arms = [chosen.ids[at] for at in chosen.which.tolist()]
         return arms, chosen.propensities.tolist(), notes.candidates, notes.arm_features
 
+    def _by_the_rules(self, request: AnyRequest) -> Pick:
+        free = replace(request, exclude=None, pin=None, slots=rules.slots_to_choose(request))
+        if request.exclude or request.pin:
+            free.candidates = rules.narrowed(request, request.candidates, self.decider.pool)
+        if by_slot := request.excluded_by_slot:
+            pinned = (request.pin or {}).values()
+            pick = self._slot_by_slot(free, [each for slot, each in enumerate(by_slot) if slot not in pinned])
+        else:
+            pick = self._pick(free, free.slots or 1)
+        return *rules.with_pins(request, *pick[:2]), *pick[2:]
+
     def _slot_by_slot(self, request: AnyRequest, exclusions: list[list[Id]]) -> Pick:
         """Each slot is a choice of its own, among what it may show. The slate ends where that is nothing."""
         counted, self._asked.counted[0] = self._asked.counted.item(0), False
         written = self._pick(request, 1)[2]
         self._asked.counted[0] = counted
-        listed = self._decider.pool.ids if bytes(written) == b"null" else _decode_candidates(written)
+        listed = self.decider.pool.ids if bytes(written) == b"null" else _decode_candidates(written)
         offered = {str(getattr(each, "id", each)): each for each in listed}
         arms: list[str] = []
         propensities: list[float] = []

@@ -8,21 +8,16 @@ import struct
 
 import msgspec
 
-from banditstream.engine.descriptions import enter
 from banditstream.engine.learning.knowledge import Knowledge
+from banditstream.engine.learning.models import Models, shape_of
 from banditstream.engine.learning.upgrade import from_version1
-from banditstream.engine.learning.wide import WideCells
 from banditstream.errors import BanditStreamError, ClusterError
-from banditstream.features.catalogue import Catalogue
-from banditstream.features.choice import chosen_encoders, chosen_spec
-from banditstream.features.encoders import checksum
 from banditstream.formats import version1
 from banditstream.formats.journal import (
     HEADER,
     Assembly,
     Change,
     Entry,
-    Shape,
     Statistics,
     checked_version,
     cut,
@@ -31,7 +26,6 @@ from banditstream.formats.lessons import Blob
 from banditstream.formats.records import Records
 from banditstream.inference.wide_bandit import WideBandit
 from banditstream.model import LinUCB
-from banditstream.model.wide.storage import Stored
 from banditstream.settings import Settings
 
 LEAST_BYTES, MOST_RECORDS = 1 << 20, 2000  # of the deltas between two snapshots
@@ -40,13 +34,11 @@ _decode = msgspec.msgpack.Decoder(Change).decode
 
 
 class Journal:
-    """`serial` numbers the change that `knowledge` stands at. It is 0 until there has been a snapshot."""
+    """`serial` numbers the change that `models` stand at. It is 0 until there has been a snapshot."""
 
     def __init__(self, settings: Settings) -> None:
-        context, self._arm_encoder = chosen_encoders(settings)
-        self.shape = Shape(context.dim, self._arm_encoder.dim, checksum(context, self._arm_encoder))
-        self._spec = chosen_spec(settings)
-        self.knowledge = Knowledge(self._spec, self._arm_encoder)
+        self._settings, self.shape = settings, shape_of(settings.of(""))
+        self.models, self.placement = Models(settings), settings.placement
         self.serial = 0
         self.model_from = 0  # the latest snapshot stands at or after this offset
         self.deltas = 0  # records since then
@@ -60,15 +52,13 @@ class Journal:
         heavy = self._delta_bytes > max(2 * self._snapshot_bytes, LEAST_BYTES)
         return not self.serial or heavy or self.deltas > max(MOST_RECORDS, self._snapshot_bytes // 1000)
 
+    @property
+    def knowledge(self) -> Knowledge:
+        """Of the settings' placement."""
+        return self.models.of(self.placement)
+
     def model(self) -> LinUCB | WideBandit:
-        cells, descriptions = self.knowledge.cells, self.knowledge.pool.descriptions
-        if isinstance(cells, WideCells):
-            enter(catalogue := Catalogue(), descriptions.changes(whole=True) if descriptions else {})
-            return WideBandit.of(Stored(cells.spec, cells.weights, *catalogue.rows()))
-        clock_ms = cells.standing.clock_ms
-        model = LinUCB.from_totals(cells.spec, self.knowledge.totals(), now_s=clock_ms / 1000 or None)
-        model.encoding = self.shape.features
-        return model
+        return self.models.model(self.placement)
 
     def read(self, records: Records) -> None:
         """Take in records of the model topic. Raises `SettingsError` or `ClusterError`."""
@@ -88,14 +78,14 @@ class Journal:
         old, self._old = self._old, None
         if old is None or self.serial:
             return True
-        self.knowledge = Knowledge(self._spec, self._arm_encoder)
-        from_version1(old, self.knowledge)
+        self.models = Models(self._settings)
+        from_version1(old, self.models.main)
         return old.whole
 
     def write(self, snapshot: bool, position: int) -> list[Entry]:
         """The next change. `position` is an offset that the topic has reached."""
         self.serial += 1
-        payload = _encode(self.knowledge.dump(snapshot))
+        payload = _encode(self.models.dump(snapshot))
         values = cut(self.shape, self.serial, payload)
         if snapshot:
             keys = [b"snapshot/%d/%d" % (1 - self._side, part) for part in range(len(values))]
@@ -129,11 +119,11 @@ class Journal:
         if (payload := self._assembly.add(value)) is None:
             return
         if snapshot:
-            self.knowledge, self._old = Knowledge(self._spec, self._arm_encoder), None
+            self.models, self._old = Models(self._settings), None
             self._began_anew(int(key.split(b"/")[1]), self._began, len(payload))
         else:
             self._went_on(parts, len(payload))
-        self.knowledge.load(_decode(payload))
+        self.models.load(_decode(payload))
         self.serial = serial
 
     def _began_anew(self, side: int, offset: int, size: int) -> None:

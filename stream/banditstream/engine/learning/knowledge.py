@@ -1,4 +1,4 @@
-"""All that the learner knows, and that every other process holds a copy of."""
+"""All that the learner knows of one placement, and that every other process holds a copy of."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.wide import WideCells
 from banditstream.engine.pool import Lineup, Pool
 from banditstream.features.choice import Spec
-from banditstream.features.encoders import Encoder
 from banditstream.formats.journal import Change, Kept
 from banditstream.formats.lessons import Forget
 from banditstream.formats.packing import pack_floats, pack_ints, unpack_floats, unpack_ints
@@ -34,8 +33,9 @@ class Left(NamedTuple):
 class Knowledge:
     """In a `Change`, an arm's state is 1 and its expiry if listed, 2 and the numbers of `Left`, or 0."""
 
-    def __init__(self, spec: Spec, arm_encoder: Encoder) -> None:
-        self.cells, self.pool = new_cells(spec), Pool(arm_encoder)
+    def __init__(self, spec: Spec, pool: Pool, borrows: bool = False) -> None:
+        self.cells, self.pool = new_cells(spec), pool
+        self.borrows = borrows  # the pool is another placement's to store
         self.left: dict[str, Left] = {}
         self.lessons_next = self.shards = 0
         self.arms_reported: dict[int, int] = {}
@@ -70,7 +70,8 @@ class Knowledge:
         return self.cells.totals(lineup, self.features_of)
 
     def dump(self, whole: bool) -> Change:
-        arms = [*self.pool.ids, *self.left] if whole else list(self.edited_arms)
+        arms = [*(() if self.borrows else self.pool.ids), *self.left] if whole else list(self.edited_arms)
+        described = None if self.borrows else self.pool.descriptions
         shards = self.progress if whole else sorted(self.edited_shards)
         change = Change(
             statistics=self.cells.whole() if whole else self.cells.delta(),
@@ -84,7 +85,8 @@ class Knowledge:
             shards=self.shards,
             kept=self.kept,
             rules=self.rules if whole else None,
-            descriptions=self.pool.descriptions.changes(whole) if self.pool.descriptions else {},
+            descriptions=described.changes(whole) if described else {},
+            borrows=self.borrows,
         )
         self.forget_changes()
         return change
@@ -92,7 +94,7 @@ class Knowledge:
     def forget_changes(self) -> None:
         self.edited_arms, self.edited_shards = {}, set()
         self.cells.forget_changes()
-        if self.pool.descriptions:
+        if self.pool.descriptions and not self.borrows:
             self.pool.descriptions.edited = {}
 
     def load(self, change: Change) -> None:
@@ -102,12 +104,14 @@ class Knowledge:
         states = unpack_ints(change.arm_states).reshape(-1, 4).tolist()
         for arm, own, (state, *numbers) in zip(change.arms, features, states, strict=True):
             self.left.pop(arm, None)
+            if state == _LEFT:
+                self.left[arm] = Left(own.copy(), *numbers)
+            if self.borrows:
+                continue
             if state == _LISTED:
                 self.pool.put(arm, own, numbers[0] or None)
             elif arm in self.pool.positions:
                 self.pool.remove(arm)
-            if state == _LEFT:
-                self.left[arm] = Left(own.copy(), *numbers)
         if self.pool.descriptions:
             self.pool.descriptions.update(change.descriptions)
             self.pool.descriptions.edited = {}

@@ -1,4 +1,4 @@
-"""The one role that changes the knowledge: it takes lessons and arms, and says what to fold."""
+"""The one role that changes the knowledge: it takes one placement's lessons, and says what to fold."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.knowledge import Knowledge, Left
 from banditstream.engine.learning.teacher import Seeds, Teacher
 from banditstream.engine.learning.wide import WideCells
-from banditstream.engine.pool import Edits
+from banditstream.engine.pool import Edits, Pool
 from banditstream.formats.lessons import (
     Awaited,
     Fold,
@@ -20,7 +20,7 @@ from banditstream.formats.lessons import (
     features_by_arm,
 )
 from banditstream.formats.packing import pack_floats
-from banditstream.formats.records import STOCK_BYTES, Records, Rejected
+from banditstream.formats.records import STOCK_BYTES
 
 _FOLD_BYTES_A_MS = 20  # each fold writes the archive again, so a large one is folded into less often
 _LOOKS_A_MS = 50  # at waiting arms, of which an import may bring a million
@@ -38,12 +38,6 @@ class Learner:
         self._teacher = Teacher(knowledge.rules, knowledge.features_of)
         self._folding, self._next_fold_ms = False, 0
 
-    def read_arms(self, records: Records) -> list[Rejected]:
-        """Returns the records that must become dead letters."""
-        edits, rejected = self.knowledge.pool.read(records)
-        self._note(edits, 0)
-        return [bad for bad in rejected if bad.offset >= self.knowledge.arms_reported.get(bad.partition, 0)]
-
     def read(self, lessons: Sequence[Lesson], seeds: Seeds, lessons_next: int) -> None:
         knowledge = self.knowledge
         for lesson in lessons:
@@ -51,12 +45,26 @@ class Learner:
             self._heed(lesson)
             self._welcome()
         knowledge.lessons_next = lessons_next
-        clock_ms = knowledge.cells.standing.clock_ms
-        self._note(knowledge.pool.expire(clock_ms), clock_ms)
+
+    def note(self, edits: Edits, clock_ms: int) -> None:
+        """These arms of its pool have changed."""
+        knowledge, pool = self.knowledge, self.knowledge.pool
+        for arm, features in edits.items():
+            if arm not in pool.positions:
+                knowledge.leave(arm, Left(features, pool.passed, clock_ms))
+            elif not knowledge.borrows or arm in knowledge.left:
+                knowledge.leave(arm, None)
+
+    def move_to(self, pool: Pool) -> None:
+        """Give up the shared pool for one of its own."""
+        knowledge = self.knowledge
+        known = {arm: knowledge.features_of(arm).copy() for arm in knowledge.cells.slots}
+        knowledge.pool, knowledge.borrows = pool, False
+        self.note(known, 0)
 
     def relearned(self, cells: Cells | WideCells) -> None:
         """Take these statistics, which no rule's outcomes are in, for its own."""
-        self.knowledge.cells, self.unforgotten = cells, []
+        self.knowledge.cells = cells
         cells.newcomers = list(cells.slots)
         self._welcome()
 
@@ -124,10 +132,3 @@ class Learner:
             if arm not in knowledge.pool.positions and arm not in knowledge.left:
                 knowledge.leave(arm, Left(knowledge.features_of(arm), knowledge.pool.passed))
         knowledge.cells.newcomers.clear()
-
-    def _note(self, edits: Edits, clock_ms: int) -> None:
-        pool = self.knowledge.pool
-        for arm, features in edits.items():
-            self.knowledge.leave(
-                arm, None if arm in pool.positions else Left(features, pool.passed, clock_ms)
-            )

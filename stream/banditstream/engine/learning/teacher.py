@@ -22,7 +22,7 @@ from banditstream.formats.lessons import (
 )
 from banditstream.formats.packing import pack_ints, unpack_ints
 
-Seeds = Mapping[Blob, Statistics]  # what each `Seed` among some lessons points to
+Seeds = Mapping[Blob, Statistics | None]  # what each `Seed` among some lessons points to, unless it is lost
 
 
 class Teacher:
@@ -50,8 +50,8 @@ class Teacher:
                 cells.fold(idle, lambda arm: own[arm] if arm in own else self._features_of(arm))
             case Recount():
                 cells.recount()
-            case Seed():
-                cells.seed(seeds[lesson.blob])
+            case Seed() if statistics := seeds[lesson.blob]:
+                cells.seed(statistics)
 
     def _screened(self, lesson: Closed) -> Closed:
         counts = lesson.counts

@@ -1,6 +1,7 @@
 """Input events on their way to their shards."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from itertools import repeat
 
 import msgspec
@@ -8,7 +9,7 @@ import numpy as np
 
 from banditstream.arrays import Ints, Mask
 from banditstream.formats import relay, text
-from banditstream.formats.events import MAX_LOGGED_BYTES, Click, Decoded, Event, RawImpression
+from banditstream.formats.events import MAX_LOGGED_BYTES, Click, Decoded, Event, Impression, RawImpression
 from banditstream.formats.records import Outgoing, Records
 from banditstream.formats.relay import ClickParcel, Parcel
 
@@ -22,6 +23,7 @@ class Arrivals(Decoded[Event]):
     def __init__(self, kind: type[Event], records: Records, now_ms: int) -> None:
         self.arrived_ms: Ints = np.full(len(records.values), now_ms)  # by row of the records
         self.homes: Ints = np.zeros(len(records.values), np.int64)  # the same
+        self._kind: type = kind
         self._names: list[str] | None = None
         self._ids: text.Text | None = None
         super().__init__(kind, records, now_ms)  # type: ignore[arg-type]
@@ -56,6 +58,28 @@ class Arrivals(Decoded[Event]):
     def keep(self, positions: Ints) -> Ints:
         self._names = self._ids = None
         return super().keep(positions)
+
+    def by_placement(self: "Arrivals[Impression]") -> list[tuple[str, "Arrivals[Impression]"]]:
+        """The first part also has what was rejected so far."""
+        names = [event.placement for event in self.events]
+        if len(set(names)) <= 1:
+            return [(names[0] or "" if names else "", self)]
+        rows: dict[str, list[int]] = {}
+        for at, name in enumerate(names):
+            rows.setdefault(name or "", []).append(at)
+        parts = [(name, copy(self)) for name in rows]
+        for name, part in parts:
+            part.keep(np.array(rows[name]))
+            part.rejected, self.rejected = self.rejected, []
+        return parts
+
+    def decoded_as(self, kind: type[Event], now_ms: int) -> "Arrivals[Event]":
+        if kind is self._kind:
+            return self
+        again = Arrivals(kind, self.records.take(self.rows), now_ms)
+        again.arrived_ms, again.homes = self.arrived_ms[self.rows], self.homes[self.rows]
+        again.rejected += self.rejected
+        return again
 
     def reject_oversize(self, record_bytes: int) -> None:
         """Refuse the events whose parcels or decisions might not fit in a record."""

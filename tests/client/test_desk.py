@@ -68,7 +68,7 @@ def test_it_decides_as_a_worker_does_and_its_log_teaches_the_same(model):
             assert joiner.decide(record) == [theirs | {"logged": True}]
         for rig in (worker, joiner):
             teach(rig, rig.out["decisions"][first:])
-    assert worker.learned == joiner.learned > 100
+    assert worker.learned == joiner.learned > 50  # of the half without a placement
     assert {each["bucket"] for each in joiner.out["outcomes"]} == {"learn", *BUCKETS}
 
 

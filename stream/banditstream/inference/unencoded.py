@@ -116,9 +116,8 @@ def _parsed(rows: Sequence[bytes]) -> list[Any]:
 def _own_features(joined: Joined) -> list[Any]:
     """For each offer, the features that its request gave it."""
     features: list[Any] = [None] * len(joined.lines)
-    for (first, last), listed in zip(
-        pairwise(joined.offers.starts.tolist()), _parsed(joined.written()), strict=True
-    ):
+    lists = _decode(b"[%b]" % joined.written().with_commas().data[:-1].tobytes())
+    for (first, last), listed in zip(pairwise(joined.offers.starts.tolist()), lists, strict=True):
         if listed:
             features[first:last] = [each.get("features") if type(each) is dict else None for each in listed]
     return features

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from banditstream.engine.deciding import rules
 from banditstream.engine.deciding.decider import KEY_SEED, Decider, bucket_edges, bucket_seed

@@ -85,7 +85,9 @@ class ResNet(nn.Module):
         self.shift, self.bfloat16 = shift, bfloat16
         widths = [16] + [width for width in (16, 32, 64) for _ in range(blocks)]
         self.body = nn.Sequential(
-            _convolution(3, 16, 3, stride), nn.ReLU(inplace=True), *map(_Block, widths, widths[1:])
+            _convolution(3, 16, 3, stride),
+            nn.ReLU(inplace=True),
+            *map(_Block, widths, widths[1:], strict=False),
         ).to(memory_format=torch.channels_last)
         self.head = nn.Linear(64, 10)
 

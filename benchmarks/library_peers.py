@@ -22,7 +22,7 @@ class Workload(NamedTuple):
     rewards: Floats
     candidates: Ints | None  # (events, candidates)
 
-    def first(self, events: int) -> "Workload":
+    def first(self, events: int) -> Workload:
         lists = None if self.candidates is None else self.candidates[:events]
         return Workload(self.features, self.contexts[:events], self.rewards[:events], lists)
 

@@ -1,5 +1,5 @@
 # From the checkout: docker build -f docker/Dockerfile -t banditstream .
-FROM python:3.11-slim-bookworm AS build
+FROM python:3.14-slim-trixie AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY stream stream
@@ -9,7 +9,7 @@ COPY --chmod=755 docker/entrypoint.sh /opt/banditstream/bin/entrypoint
 COPY docker/compile_kernels.py ./
 RUN /opt/banditstream/bin/python compile_kernels.py /opt/banditstream/kernels
 
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-trixie
 COPY --from=build /opt/banditstream /opt/banditstream
 ENV PATH=/opt/banditstream/bin:$PATH \
     NUMBA_CACHE_DIR=/tmp/kernels \

@@ -233,7 +233,11 @@ class Audit:
             reason = excluded
         if reused or outcome["id"] in self._delayed:
             possible = excluded in (reason, None) or "deferred" in outcome
-            right = all(map(list.__contains__, earned, rewards)) and possible and unseen >= set(hidden)
+            right = (
+                all(map(list.__contains__, earned, rewards, strict=False))
+                and possible
+                and unseen >= set(hidden)
+            )
         else:
             largest = [0.0 if slot in unseen else max(each) for slot, each in enumerate(earned)]
             right = (rewards, hidden, excluded) == (largest, sorted(unseen), reason)

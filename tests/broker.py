@@ -1,4 +1,4 @@
-"""Real Apache Kafka on loopback, from its own jars. Needs Java 17 and, the first time, Maven.
+"""Real Apache Kafka on loopback, from its own jars. Needs Java 25 and, the first time, Maven.
 
 `python tests/broker.py` prints the address when the cluster is ready, and runs until terminated.
 """
@@ -44,7 +44,7 @@ _TETHER = 'exec 3<&0; (read _ <&3; kill -9 0) & exec "$@"'
 
 def _run(*command):
     if shutil.which(command[0]) is None:
-        raise RuntimeError(f"{command[0]} is not installed: the test broker needs Java 17 and Maven")
+        raise RuntimeError(f"{command[0]} is not installed: the test broker needs Java 25 and Maven")
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stdout[-3000:]}")

@@ -139,7 +139,7 @@ class Container(subprocess.Popen):
         try:
             with urllib.request.urlopen(self.url + path, timeout=30) as response:
                 return response.read()
-        except (TypeError, OSError):
+        except TypeError, OSError:
             return None
 
     def succeeds(self, stop=False):

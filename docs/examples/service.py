@@ -87,7 +87,7 @@ class Handler(BaseHTTPRequestHandler):
                 return self.send_error(404)
             elif request["id"] is not None:
                 self.recommender.click(str(request["id"]), request["arm"])
-        except (KeyError, TypeError, ValueError, RecursionError):
+        except KeyError, TypeError, ValueError, RecursionError:
             return self.send_error(400, "send JSON with user and context, or with id and arm")
         self.send_response(200)
         self.send_header("Content-Type", "application/json")

@@ -1,7 +1,7 @@
 """The array types that cross module boundaries, and how arrays grow and divide."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +12,14 @@ Hashes = NDArray[np.uint64]
 Bytes = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 
-_Array = TypeVar("_Array", bound=NDArray[Any])
 
-
-def with_room(array: _Array, rows: int) -> _Array:
+def with_room[A: NDArray[Any]](array: A, rows: int) -> A:
     """The array if it has this many rows. Otherwise a copy that has them and more, the new ones zeros."""
     if rows <= len(array):
         return array
     larger = np.zeros_like(array, shape=(rows + rows // 4 + 4, *array.shape[1:]))
     larger[: len(array)] = array
-    return cast(_Array, larger)
+    return cast(A, larger)
 
 
 def starts_of(counts: Ints | Sequence[int]) -> Ints:

@@ -37,7 +37,7 @@ Routes = Mapping[str, Callable[[], Response] | WithQuery]
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: "Server"
+    server: Server
     timeout = 10  # a client that sends nothing must not hold a thread for ever
 
     def do_GET(self) -> None:

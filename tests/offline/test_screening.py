@@ -72,7 +72,7 @@ def test_the_sample_is_bounded_covers_the_log_and_ignores_how_it_is_batched(tmp_
         by_visit(batch.take(slice(at, at + 99)) for batch in log for at in range(0, len(batch), 99))
     )
     assert 1000 < len(whole.lots) <= 3000
-    assert all(map(np.array_equal, whole, pieces))
+    assert all(map(np.array_equal, whole, pieces, strict=True))
     assert Screening.of(whole, log.context_names).left_out == {"spend": FOLLOWS_ARM}
 
 

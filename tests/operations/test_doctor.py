@@ -36,7 +36,9 @@ def records(topic, events):
 
 def samples(arms=ARMS, impressions=None, clicks=({"id": 1},), tree=PLAIN):
     parsed = parse_settings(tree)
-    batches = map(records, ("arms", "impressions", "clicks"), (arms, impressions or visits(), clicks))
+    batches = map(
+        records, ("arms", "impressions", "clicks"), (arms, impressions or visits(), clicks), strict=True
+    )
     return Samples(parsed, chosen_encoders(parsed), *batches, NOW)
 
 

@@ -49,7 +49,9 @@ def test_every_value_becomes_one_line_of_json(tmp_path):
     result = run(folder)
     assert [(o["id"], o["arms"]) for o in result.outcomes] == [("pretty\n", ["a"]), ("é", ["a"])]
     causes = [letter["cause"] for letter in result.letters]
-    assert all(map(str.__contains__, causes, ("not a JSON object", "not a JSON", "null", "seconds")))
+    assert all(
+        map(str.__contains__, causes, ("not a JSON object", "not a JSON", "null", "seconds"), strict=True)
+    )
     assert len(causes) == 4
 
 

@@ -156,7 +156,7 @@ class Site(Deployment):
         def drained():
             try:
                 return self._drained(link)
-            except (KafkaException, Interrupted):
+            except KafkaException, Interrupted:
                 return False
 
         with closing(KafkaLink(self.settings.kafka)) as link:

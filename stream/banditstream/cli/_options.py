@@ -44,7 +44,7 @@ def time_ms(_: click.Context, __: click.Parameter, value: str | None) -> int | N
         raise click.BadParameter(str(error)) from None
 
 
-def start(config: Path | None) -> "Settings":
+def start(config: Path | None) -> Settings:
     """Read the settings, as they are for any --placement, and set up logging."""
     from banditstream import log_setup
     from banditstream.settings import load_settings
@@ -66,7 +66,7 @@ def use_one_blas_thread() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-def stop_on_signal() -> "threading.Event":
+def stop_on_signal() -> threading.Event:
     """An event that SIGTERM or Ctrl-C sets."""
     import signal
     import threading

@@ -51,7 +51,7 @@ def claim(*outputs: tuple[Path, Kind], inputs: Iterable[Path | None] = (), new_f
             )
 
 
-def files_of(log: "Log") -> list[Path | None]:
+def files_of(log: Log) -> list[Path | None]:
     """All that a command reads along with a log."""
     config = click.get_current_context().params.get("config")
     return [*log.paths, log.options.arms_table, *(path.parent / "arms.jsonl" for path in log.paths), config]
@@ -64,7 +64,7 @@ def schema_beside(policy: Path) -> Path:
 def _is(kind: Kind, path: Path) -> bool:
     try:
         return kind.recognises(path)
-    except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError):  # it is something else
+    except ValueError, LookupError, TypeError, AttributeError, FileNotFoundError:  # it is something else
         return False
 
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 @click.option("--seed", type=click.IntRange(0, 2**63), default=0, show_default=True)
 @json_option
 def command(
-    log: "Log",
+    log: Log,
     out: Path,
     title: str | None,
     tune_fraction: float | None,
@@ -92,7 +92,7 @@ def command(
         click.echo(f"The table and figures are in {page_name}, and every number is in {table_name}.")
 
 
-def _show(comparison: "Comparison") -> None:
+def _show(comparison: Comparison) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 

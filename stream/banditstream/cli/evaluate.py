@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 @json_option
 @log_options
 def command(
-    log: "Log",
+    log: Log,
     policies: tuple[str, ...],
     estimators: tuple[str, ...],
     alpha: float | None,
@@ -100,7 +100,7 @@ def _with_option(policies: tuple[str, ...], option: str, value: float | None) ->
     )
 
 
-def _show(estimates: list["Estimate"]) -> None:
+def _show(estimates: list[Estimate]) -> None:
     for policy in dict.fromkeys(estimate.policy for estimate in estimates):
         own = {estimate.estimator: estimate for estimate in estimates if estimate.policy == policy}
         main = next(own[name] for name in ("snips", *own) if name in own)

@@ -39,9 +39,7 @@ def command() -> None:
 )
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 @json_option
-def fit(
-    log: "Log", out: Path, clusters: int, min_support: float, rows: int, seed: int, as_json: bool
-) -> None:
+def fit(log: Log, out: Path, clusters: int, min_support: float, rows: int, seed: int, as_json: bool) -> None:
     """Fit the features to LOG, whose contexts and arm features are raw lists of numbers.
 
     A worker uses the result through the setting features.file.
@@ -77,7 +75,7 @@ def fit(
 @click.option(
     "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to write."
 )
-def apply(file: Path, log: "Log", out: Path) -> None:
+def apply(file: Path, log: Log, out: Path) -> None:
     """Write LOG again with the features in FILE in place of its raw ones.
 
     The folder gets outcomes.jsonl and arms.jsonl, which `evaluate`, `compare` and `train` read.

@@ -151,7 +151,7 @@ def _or_model_file(from_log: Callable[..., None]) -> Callable[..., None]:
 @json_option
 @_or_model_file
 @log_options
-def import_(log: "Log", as_json: bool) -> None:
+def import_(log: Log, as_json: bool) -> None:
     """Start a new deployment warm. LOG is a log, or a file from `model export` or `LinUCB.save`.
 
     Writes in one transaction, and refuses a deployment that has a model. Propensities are not needed.

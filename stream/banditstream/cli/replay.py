@@ -113,7 +113,7 @@ def command(
         click.echo(f"The results match {expected}")
 
 
-def _fitted(settings: "Settings", folder: Path) -> "Settings":
+def _fitted(settings: Settings, folder: Path) -> Settings:
     """With the recording's length of context or, if the wide model is ruled out, a schema."""
     from msgspec.structs import replace
 
@@ -144,7 +144,7 @@ def _fitted(settings: "Settings", folder: Path) -> "Settings":
     return replace(settings, features=replace(settings.features, **tables))
 
 
-def _open(stack: ExitStack, folder: Path, settings: "Settings", decisions: bool) -> "Recording":
+def _open(stack: ExitStack, folder: Path, settings: Settings, decisions: bool) -> Recording:
     from banditstream.cli._progress import progress_bar
     from banditstream.recording.folder import open_recording
 
@@ -154,7 +154,7 @@ def _open(stack: ExitStack, folder: Path, settings: "Settings", decisions: bool)
         )
 
 
-def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
+def _replay(folder: Path, settings: Settings, out: Path) -> dict[str, Any]:
     from banditstream.cli._progress import progress_bar
     from banditstream.features.choice import chosen_spec
     from banditstream.files import drafting, open_bytes
@@ -177,7 +177,7 @@ def _replay(folder: Path, settings: "Settings", out: Path) -> dict[str, Any]:
     return report
 
 
-def _feed(folder: Path, settings: "Settings", speed: float, keep_times: bool) -> dict[str, int]:
+def _feed(folder: Path, settings: Settings, speed: float, keep_times: bool) -> dict[str, int]:
     from banditstream.cli._progress import progress_bar
     from banditstream.kafka.link import KafkaLink
     from banditstream.kafka.sender import Sender

@@ -135,7 +135,7 @@ def _format_of(out: Path) -> str:
 
 
 def _write(
-    events: "Events", out: Path, log_format: str, count: int, rate: float, delay_s: float
+    events: Events, out: Path, log_format: str, count: int, rate: float, delay_s: float
 ) -> dict[str, int]:
     from banditstream.cli._progress import progress_bar
     from banditstream.simulate.logs import LogWriter
@@ -146,8 +146,8 @@ def _write(
 
 
 def _send(
-    settings: "Settings",
-    events: "Events",
+    settings: Settings,
+    events: Events,
     count: int | None,
     rate: float,
     delay_s: float,

@@ -44,7 +44,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @json_option
 @partial(log_options, add_constant=False)  # a network has its own
 def command(
-    log: "Log", out: Path, report: Path | None, max_memory_mb: int, as_json: bool, **options: Any
+    log: Log, out: Path, report: Path | None, max_memory_mb: int, as_json: bool, **options: Any
 ) -> None:
     """Learn a policy from LOG with BanditNet, and test it against the policy that made the log.
 

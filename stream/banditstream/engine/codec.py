@@ -91,7 +91,7 @@ class Codec:
         )
         if np.isnan(table.propensities).any():
             listed, starts = table.propensities.tolist(), table.starts.tolist()
-            rows = map(listed.__getitem__, map(slice, starts, starts[1:]))
+            rows = map(listed.__getitem__, map(slice, starts, starts[1:], strict=False))
             yield text.json_column([row if row[0] > 0 else None for row in rows])
         else:
             yield from (b"[", text.number_column(table.propensities).grouped(table.starts), b"]")

@@ -59,7 +59,7 @@ class Decisions(NamedTuple):
         trains: Mask = (self.numbers[:, BUCKET] != DEPLOY) & (self.numbers[:, FLAGS] & STALE == 0)
         return trains
 
-    def between(self, first: int, last: int) -> "Decisions":
+    def between(self, first: int, last: int) -> Decisions:
         """Rows `first` to `last`, sharing this table's memory."""
         slots = slice(self.starts[first], self.starts[last])
         return Decisions(
@@ -74,7 +74,7 @@ class Decisions(NamedTuple):
             self.rewards[slots],
         )
 
-    def take(self, rows: Ints) -> "Decisions":
+    def take(self, rows: Ints) -> Decisions:
         counts = self.starts[rows + 1] - self.starts[rows]
         starts = starts_of(counts)
         slots = np.repeat(self.starts[rows] - starts[:-1], counts) + np.arange(starts[-1])

@@ -287,7 +287,7 @@ class Engine:
         )
         self._rejected += clicks.rejected
         columns = clicks.names, clicks.ts.tolist(), offsets[clicks.rows].tolist(), clicks.events
-        waiting = map(Waiting, *columns, map(parcels.__getitem__, clicks.rows.tolist()))
+        waiting = map(Waiting, *columns, map(parcels.__getitem__, clicks.rows.tolist()), strict=True)
         return list(waiting), shards[clicks.rows].tolist()
 
     def _refuse(self, armless: list[Waiting]) -> None:

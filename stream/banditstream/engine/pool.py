@@ -94,7 +94,7 @@ class Pool:
         with self._lock:
             return Lineup(self.ids[:], self.features.copy(), self.stamps.copy())
 
-    def start_from(self, other: "Pool") -> None:
+    def start_from(self, other: Pool) -> None:
         """Take over the arms of another pool, and its place in the topic."""
         with self._lock:
             for arm, features in zip(other.ids, other.features, strict=True):

@@ -67,7 +67,7 @@ class Pools:
             self._adopt(placement, self._new(placement))
         return self.own[placement]
 
-    def start_from(self, other: "Pools") -> None:
+    def start_from(self, other: Pools) -> None:
         for name, pool in other.own.items():
             self.separate(name).start_from(pool)
 

@@ -91,7 +91,7 @@ class Conjoint:
         """Changes whenever the features do, their names aside."""
         return hashlib.sha256(b"".join(part.tobytes() for part in self._arrays().values())).hexdigest()[:16]
 
-    def named(self, users: Sequence[str], articles: Sequence[str]) -> "Conjoint":
+    def named(self, users: Sequence[str], articles: Sequence[str]) -> Conjoint:
         """With these names for the raw features."""
         return Conjoint(
             replace(self.users, names=tuple(users)), replace(self.articles, names=tuple(articles))

@@ -78,7 +78,7 @@ class Vectors:
         # MessagePack gives floats a fixed width, and msgspec walks lists far faster than NumPy does.
         try:
             packed = np.frombuffer(_PACK(values), np.uint8)[len(_list_head(len(values))) :]
-        except (OverflowError, RecursionError):
+        except OverflowError, RecursionError:
             return None
         bits = np.empty((len(values), self.dim), np.uint64)
         return bits.view(np.float64) if _unpack_floats(packed, self._row_head, bits) else None

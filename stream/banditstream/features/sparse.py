@@ -38,7 +38,7 @@ class Values(NamedTuple):
     causes: dict[int, str]  # rows that could not be read, and are null
 
     @classmethod
-    def of(cls, rows: Sequence[Json]) -> "Values":
+    def of(cls, rows: Sequence[Json]) -> Values:
         text, causes = b"\t".join([*rows, END]), dict[int, str]()
         if is_respelled(text):
             rows = [_respelled(bytes(row), at, causes) for at, row in enumerate(rows)]
@@ -101,7 +101,7 @@ class Listed(NamedTuple):
         rows: list[int] = np.flatnonzero(self.source.are(ord("n"))).tolist()
         return rows
 
-    def between(self, first: int, last: int) -> "Listed":
+    def between(self, first: int, last: int) -> Listed:
         source, starts = (
             self.source._replace(starts=self.source.starts[first : last + 1]),
             self.starts[first : last + 1],

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -173,10 +173,6 @@ class _ShallowArm(Arm, gc=False):
     features: _Shallow | None = None
 
 
-Event = TypeVar("Event", Impression, Click, Arm)
-_One = TypeVar("_One", bound=Struct)
-
-
 @cache
 def _decoder(kind: type) -> Any:
     return msgspec.json.Decoder(kind).decode
@@ -210,7 +206,7 @@ def _iso_ms(text: str) -> int:
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
-def decode(kind: type[_One], value: bytes | None) -> _One:
+def decode[E: Struct](kind: type[E], value: bytes | None) -> E:
     """One event. Raises `InputError` with the cause in plain words."""
     if not value:
         raise InputError("the value is null or empty")
@@ -219,7 +215,7 @@ def decode(kind: type[_One], value: bytes | None) -> _One:
             f"the value is too large: {len(value):,} bytes, and the limit is {MAX_EVENT_BYTES:,}"
         )
     try:
-        event: _One = _decoder(kind)(value)
+        event: E = _decoder(kind)(value)
     except msgspec.ValidationError as error:
         cause, _, where = str(error).partition(" - at `$.")
         raise InputError(f"{where.rstrip('`')}: {cause}" if where else cause) from None
@@ -243,7 +239,7 @@ def _too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
     return not levels or any(_too_deep(item, levels - 1) for item in items)
 
 
-class Decoded(Generic[Event]):
+class Decoded[Event: (Impression, Click, Arm)]:
     """The usable events of some records, with `rows` pointing back at them; the rest are `rejected`."""
 
     def __init__(self, kind: type[Event], records: Records, now_ms: int) -> None:
@@ -296,7 +292,7 @@ class Decoded(Generic[Event]):
         times = [event.ts for event in self.events]
         try:
             self.ts = np.array(times, np.int64)
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             self.ts[:] = 0
         causes = {}
         for at in np.flatnonzero((self.ts < EARLIEST_MS) | (self.ts > now_ms + MAX_AHEAD_MS)).tolist():

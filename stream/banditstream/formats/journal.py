@@ -105,7 +105,7 @@ class Change(Struct):
     descriptions: dict[
         str, bytes | None
     ] = {}  # for the wide model: arms' features as JSON, or None if retired
-    placements: dict[str, "Change"] = {}  # the others, within the change of the events that name none
+    placements: dict[str, Change] = {}  # the others, within the change of the events that name none
     shape: Shape | None = None  # of one of those
     borrows: bool = False  # its pool is the shared one, and is not in its own change
 

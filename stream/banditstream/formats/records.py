@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,7 +15,6 @@ from banditstream.settings.sections import Role
 STOCK_BYTES = 1_000_000  # the largest record that a broker with default settings is sure to take
 LARGE_BYTES = 16 << 20  # and one of the topics that `topics create` makes
 _KEY_BYTES, _CAUSE_CHARACTERS = 1 << 16, 2000
-_Message = TypeVar("_Message")
 
 
 class Records(NamedTuple):
@@ -31,7 +30,7 @@ class Records(NamedTuple):
     key: Callable[[int], bytes | None]
     timestamp: Callable[[int], int | None]
 
-    def take(self, rows: Ints) -> "Records":
+    def take(self, rows: Ints) -> Records:
         listed = rows.tolist()
         return Records(
             self.topic,
@@ -69,7 +68,7 @@ class Rejected(NamedTuple):
     cause: str
 
     @classmethod
-    def at(cls, records: Records, row: int, cause: str) -> "Rejected":
+    def at(cls, records: Records, row: int, cause: str) -> Rejected:
         partition, offset = int(records.partitions[row]), int(records.offsets[row])
         return cls(records.topic, partition, offset, records.key(row), records.values[row], cause)
 
@@ -111,7 +110,7 @@ def check_version(version: int, newest: int, where: str) -> None:
         )
 
 
-def decode_own(records: Records, decode: Callable[[bytes], _Message]) -> list[_Message]:
+def decode_own[T](records: Records, decode: Callable[[bytes], T]) -> list[T]:
     """The values of a topic that only banditstream writes. Raises `ClusterError`."""
     try:
         return [decode(value or b"") for value in records.values]

@@ -1,7 +1,7 @@
 """The records of the relay topic, and the bookmarks beside the group's offsets. See docs/formats.md."""
 
 import zlib
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -89,7 +89,6 @@ class _Versioned(Struct):
 
 
 Message = ImpressionParcel | ClickParcel | Vote | Checkpoint
-_Mark = TypeVar("_Mark", bound=Struct)
 encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Message).decode
 
@@ -102,7 +101,7 @@ def write_mark(mark: Struct) -> str:
     return msgspec.json.encode(mark).decode()
 
 
-def read_mark(metadata: str, kind: type[_Mark], version: int = VERSION) -> _Mark | None:
+def read_mark[M: Struct](metadata: str, kind: type[M], version: int = VERSION) -> M | None:
     """None where the offset was not committed by a worker, or was in another version."""
     try:
         found = msgspec.json.decode(metadata, type=_Versioned).v

@@ -21,18 +21,18 @@ class Text(NamedTuple):
     data: Bytes
     starts: Ints
 
-    def take(self, rows: Ints) -> "Text":
+    def take(self, rows: Ints) -> Text:
         return Text(*_take(self.data, self.starts, rows))
 
-    def between(self, first: int, last: int) -> "Text":
+    def between(self, first: int, last: int) -> Text:
         starts = self.starts[first : last + 1]
         return Text(self.data[starts[0] : starts[-1]], starts - starts[0])
 
-    def grouped(self, starts: Ints) -> "Text":
+    def grouped(self, starts: Ints) -> Text:
         """Runs of rows as single rows, with the separators left between them."""
         return Text(self.data, self.starts[starts])
 
-    def with_commas(self) -> "Text":
+    def with_commas(self) -> Text:
         data = self.data.copy()
         data[self.starts[1:] - 1] = _COMMA
         return Text(data, self.starts)

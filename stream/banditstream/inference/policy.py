@@ -100,7 +100,7 @@ class NetworkPolicy:
     def reads_context(self) -> bool:
         return bool(self.context_scaling.is_read.any())
 
-    def only_columns(self, kept: Sequence[int]) -> "NetworkPolicy":
+    def only_columns(self, kept: Sequence[int]) -> NetworkPolicy:
         """For contexts with only these of `origin.columns`. The others must be ones that it ignores."""
         origin = replace(self.origin, columns=tuple(self.origin.columns[at] for at in kept))
         if not kept:
@@ -240,7 +240,7 @@ class NetworkPolicy:
 
     @cached_property
     def _average(self) -> Singles:
-        return self._vectors.mean(axis=0)  # type: ignore[no-any-return]
+        return self._vectors.mean(axis=0)
 
     def _scores(self, contexts: ArrayLike, vectors: Singles) -> Floats:
         if frames.is_frame(contexts):

@@ -4,7 +4,7 @@ import logging
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import structlog
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
@@ -13,7 +13,6 @@ from confluent_kafka.admin import AdminClient
 from banditstream.errors import SettingsError
 from banditstream.settings.sections import Kafka
 
-_Client = TypeVar("_Client")
 _REPEAT_S = 30.0
 _SECRET = re.compile(r"password|secret|passphrase|key\.pem|jaas|oauthbearer\.config")
 
@@ -82,7 +81,7 @@ def _value(key: str, text: str) -> Any:
         return text
     try:
         found = pkgutil.resolve_name(text)
-    except (ImportError, AttributeError, ValueError):
+    except ImportError, AttributeError, ValueError:
         found = None
     if not callable(found):  # the text is not shown: it may be the token itself
         raise SettingsError(
@@ -91,12 +90,12 @@ def _value(key: str, text: str) -> Any:
     return found
 
 
-def _make(
-    kind: Callable[[dict[str, Any]], _Client],
+def _make[T](
+    kind: Callable[[dict[str, Any]], T],
     kafka: Kafka,
     defaults: Mapping[str, Any],
     fixed: Mapping[str, Any] | None,
-) -> _Client:
+) -> T:
     if not kafka.bootstrap_servers:
         raise SettingsError(
             "no broker address: set kafka.bootstrap_servers in the --config file, "

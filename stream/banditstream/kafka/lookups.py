@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from typing import TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
@@ -19,7 +18,6 @@ _MOVING = (  # a new cluster, or one whose coordinator has just changed
     KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
     KafkaError.COORDINATOR_NOT_AVAILABLE,
 )
-_Value = TypeVar("_Value")
 
 
 class Lookups:
@@ -68,10 +66,10 @@ class Lookups:
             )
         return self._lookups[kind]
 
-    def _ask(self, look_up: Callable[[], _Value]) -> Answer[_Value]:
+    def _ask[T](self, look_up: Callable[[], T]) -> Answer[T]:
         future = self._threads.submit(look_up)
 
-        def answer(wait_s: float) -> _Value | None:
+        def answer(wait_s: float) -> T | None:
             try:
                 return None if wait([future], wait_s).not_done else future.result()
             except KafkaException as error:

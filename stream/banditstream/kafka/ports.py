@@ -1,7 +1,7 @@
 """What a worker needs from Kafka. `kafka.link` provides it; so does the fault simulation in the tests."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from banditstream.arrays import Ints
 from banditstream.formats.records import Outgoing, Records
@@ -50,9 +50,8 @@ class Reader(Protocol):
         """Raises `Interrupted` when a position is no longer in the log."""
 
 
-_Value = TypeVar("_Value")
 # Gives None while the broker has not answered, and raises `Interrupted` if it will not.
-Answer = Callable[[float], _Value | None]
+type Answer[T] = Callable[[float], T | None]
 
 
 class Link(Protocol):

@@ -1,7 +1,7 @@
 """How kernels are compiled, and the instructions that numba has no name for. No kernel may allocate."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
@@ -10,13 +10,11 @@ from numba.core import cgutils
 
 from banditstream.kernel_cache import CACHE
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def _compiler(**options: bool) -> Callable[[_Function], _Function]:
+def _compiler[F: Callable[..., Any]](**options: bool) -> Callable[[F], F]:
     # Without numba's runtime (`_nrt`), passing an array to a helper costs no reference counting.
     compile_with = cast(Any, njit)(error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)
-    return cast(Callable[[_Function], _Function], compile_with)
+    return cast(Callable[[F], F], compile_with)
 
 
 entry = _compiler(cache=CACHE)
@@ -27,7 +25,7 @@ inline = _compiler(no_cpython_wrapper=True, forceinline=True)
 int64 = cast(Callable[[Any], int], np.int64)
 
 
-def pinned(kernel: _Function) -> _Function:
+def pinned[F: Callable[..., Any]](kernel: F) -> F:
     """The kernel without numba's look at its arguments' types, which takes microseconds for named tuples.
 
     Every call must have the types of the first: another would be read as if it were of those.
@@ -39,7 +37,7 @@ def pinned(kernel: _Function) -> _Function:
         compiled = compiled or cast(Any, kernel).compile(tuple(map(typeof, arguments)))
         return compiled(*arguments)
 
-    return cast(_Function, call)
+    return cast(F, call)
 
 
 _intrinsic: Callable[[Callable[..., Any]], Any] = cast(Any, extending).intrinsic

@@ -181,8 +181,18 @@ def _next_uniform(header: Floats) -> float:
     return _uniform(np.uint64(np.int64(header[SEED])), int(header[DRAWS]))
 
 
+class Estimates(NamedTuple):
+    """What choosing needs of either model: padded means and halved variances, and room to work."""
+
+    means: Floats
+    variances: Floats
+    alpha: float
+    deviations: Floats
+    growth: Floats
+
+
 @inline
-def _rank(s: "State | Estimates", row: int, count: int, alpha: float, scores: Floats) -> None:
+def _rank(s: State | Estimates, row: int, count: int, alpha: float, scores: Floats) -> None:
     """Mean + alpha × width, rounded to 37 bits so that rounding error does not split a tie."""
     for at in range(0, count, WIDTH):
         score = load(s.means, row + at)
@@ -560,16 +570,6 @@ class Mixture(NamedTuple):
     control: float = 0.0
 
 
-class Estimates(NamedTuple):
-    """What choosing needs of either model: padded means and halved variances, and room to work."""
-
-    means: Floats
-    variances: Floats
-    alpha: float
-    deviations: Floats
-    growth: Floats
-
-
 @helper
 def _win_chances(s: Estimates, row: int, count: int, chances: Floats, previous: Floats) -> None:
     """Each arm's chance of the highest draw from N(mean, (alpha × width)²), by numerical integration.
@@ -656,7 +656,7 @@ def _choose(
     s: Estimates,
     row: int,
     count: int,
-    requests: "Requests | Visits",
+    requests: Requests | Visits,
     event: int,
     served: bool,
     rule: Mixture,

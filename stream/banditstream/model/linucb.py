@@ -113,7 +113,7 @@ class LinUCB:
                 if (x is context or type(context) in _UNNAMED) and x.shape == self._shape
                 else -1
             )
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             position = -1
         if position < 0:
             x = names.row("context", context, self.spec.context_dim, self.context_names)[0]
@@ -142,7 +142,7 @@ class LinUCB:
                 if line == _JOURNAL_LINES:
                     self._books()
                 return
-        except (KeyError, TypeError, ValueError, OverflowError):
+        except KeyError, TypeError, ValueError, OverflowError:
             pass
         x, named = names.row("context", context, self.spec.context_dim, self.context_names)
         self.learn_batch(x, [arm], [checks.number("reward", reward)])
@@ -177,7 +177,7 @@ class LinUCB:
             self._edit().decay(self._fading(now_s))
             self._now_s = now_s
 
-    def merge(self, other: "LinUCB") -> None:
+    def merge(self, other: LinUCB) -> None:
         """Add what another model with the same settings has learned, as if this one had seen it too."""
         if dataclasses.replace(other.spec, seed=self.spec.seed) != self.spec:
             raise SettingsError(f"models with different settings cannot merge: {self.spec} and {other.spec}")

@@ -95,7 +95,7 @@ class Totals(NamedTuple):
     archive: Floats  # what folded arms left behind; empty at first
 
     @classmethod
-    def by_arm(cls, arms: list[str], features: Floats, live: int, rows: Floats, archive: Floats) -> "Totals":
+    def by_arm(cls, arms: list[str], features: Floats, live: int, rows: Floats, archive: Floats) -> Totals:
         """Totals with one row an arm, all in the first slot."""
         return cls(arms, features, live, rows, np.arange(len(arms)), np.zeros(len(arms), np.int64), archive)
 

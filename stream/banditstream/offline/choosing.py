@@ -87,6 +87,6 @@ def _among(scores: Floats, offered: Mask) -> Floats:
 def _level(scores: Floats, offered: Mask, ranks: Ints) -> Floats:
     """The score at each row's rank, as a column."""
     if not ranks.any():
-        return scores.max(axis=1, keepdims=True)  # type: ignore[no-any-return]
+        return scores.max(axis=1, keepdims=True)
     ranks = np.minimum(ranks, offered.sum(axis=1) - 1)
     return np.take_along_axis(np.sort(scores, axis=1), -1 - ranks[:, None], axis=1)

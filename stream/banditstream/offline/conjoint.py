@@ -51,7 +51,9 @@ def apply_to_log(features: Conjoint, log: Log, folder: Path) -> int:
             f"{log.name} has {log.context_dim} user and {log.arm_dim} arm features, but these features "
             f"were fitted to {features.users.raw_dim} and {features.articles.raw_dim}"
         )
-    user_columns, arm_columns = map(_places, (features.users, features.articles), _column_names(log))
+    user_columns, arm_columns = map(
+        _places, (features.users, features.articles), _column_names(log), strict=True
+    )
     if any(folder.glob("outcomes.jsonl*")) or any(folder.glob("arms.jsonl*")):
         raise InputError(f"{folder} already holds a log; choose another folder")
     rows = 0

@@ -32,7 +32,7 @@ _WINDOW_S = 1.0
 class _Worker:
     """A real `banditstream worker`, seen through its log and its metrics."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]", log: Path) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
         self._process, self._log = process, log
 
     def check(self) -> None:

@@ -42,10 +42,10 @@ class Lines(NamedTuple):
     def ts(self) -> Ints:
         return self.labels[:, TS]
 
-    def between(self, first: int, last: int) -> "Lines":
+    def between(self, first: int, last: int) -> Lines:
         return Lines(self.text.between(first, last), self.labels[first:last])
 
-    def take(self, rows: Ints) -> "Lines":
+    def take(self, rows: Ints) -> Lines:
         return Lines(self.text.take(rows), self.labels.take(rows, axis=0))
 
     def value(self, row: int) -> bytes:

@@ -5,14 +5,13 @@ import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from banditstream.errors import SettingsError
 from banditstream.settings.sections import Placement, Settings
 
-_Section = TypeVar("_Section", bound=msgspec.Struct)
 _PREFIX = "BANDITSTREAM_"
 _CLIENT_PREFIX = "KAFKA_CLIENT_"
 _FORM = ("context_dim", "arm_dim", "ridge", "shared_ridge")  # of a model: they go with its features
@@ -45,7 +44,7 @@ def parse_settings(tree: Mapping[str, Any]) -> Settings:
     return _converted({**tree, "placements": placements}, Settings, "")
 
 
-def _converted(tree: Mapping[str, Any], kind: type[_Section], prefix: str) -> _Section:
+def _converted[S: msgspec.Struct](tree: Mapping[str, Any], kind: type[S], prefix: str) -> S:
     try:
         return msgspec.convert(tree, kind, strict=False)
     except msgspec.ValidationError as error:

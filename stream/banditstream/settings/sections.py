@@ -186,7 +186,7 @@ class Settings(Struct, frozen=True):
     def _general(self) -> Placement:
         return Placement(self.model, self.features, self.buckets)
 
-    def of(self, placement: str) -> "Settings":
+    def of(self, placement: str) -> Settings:
         """The same deployment, as another placement sees it."""
         own = general = self._general
         if placement:

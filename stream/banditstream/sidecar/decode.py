@@ -103,7 +103,7 @@ class Decoder(NamedTuple):
             buckets = _small_ints(map(_CODES.__getitem__, fields["bucket"]))
             slots = _small_ints(map(len, fields["arms"]))
             fitting = slots.all() and np.array_equal(slots, _small_ints(map(len, fields["rewards"])))
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             fitting = False
         if not fitting:
             raise InputError("an outcome needs a `bucket`, 1 to 255 `arms`, and as many `rewards`")
@@ -172,7 +172,7 @@ def _by_visit(values: Floats, slots: Ints) -> Floats:
 def _times(times: list[Any]) -> Ints:
     try:
         return np.fromiter(times, np.int64, len(times))
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         if None in times:
             raise InputError("an outcome needs `ts`") from None
     numbers = [parse_time(each) if isinstance(each, str) else max(-1, min(each, 2**62)) for each in times]

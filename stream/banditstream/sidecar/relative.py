@@ -98,7 +98,7 @@ class RelativeCtr(Stored):
         self.largest.add(visits)
         self.only_clicks = self.only_clicks and bool(((slot_rewards == 0) | (slot_rewards == 1)).all())
 
-    def merge(self, other: "RelativeCtr") -> None:
+    def merge(self, other: RelativeCtr) -> None:
         """Take in everything that `other` has counted. The two may have seen the same users."""
         self.totals += other.totals
         self.cells += other.cells

@@ -42,9 +42,9 @@ class SplitCheck(Stored):
             rows = visits.split_of == number
             if split is not None and rows.any():
                 seen = self.last_seen.max() + 1 if times is None else times[rows].max()
-                note_users(self.sketch(split, seen), visits.buckets[rows], visits.users[rows])
+                note_users(self.sketch(split, int(seen)), visits.buckets[rows], visits.users[rows])
 
-    def merge(self, other: "SplitCheck") -> None:
+    def merge(self, other: SplitCheck) -> None:
         for row in np.flatnonzero(other.last_seen >= 0).tolist():
             sketch = self.sketch(other.splits[row].tolist(), other.last_seen[row])
             np.maximum(sketch, other.sketches[row], out=sketch)

@@ -25,7 +25,7 @@ class Connection(asyncio.Protocol):
         self._parser, self._body = httptools.HttpResponseParser(self), b""
         self._answer: asyncio.Future[tuple[int, bytes]] | None = None
 
-    def ask(self, request: bytes) -> "asyncio.Future[tuple[int, bytes]]":
+    def ask(self, request: bytes) -> asyncio.Future[tuple[int, bytes]]:
         self._answer, self._body = asyncio.get_running_loop().create_future(), b""
         self._asked_s = time.monotonic()
         self._transport.write(request)

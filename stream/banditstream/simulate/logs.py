@@ -147,7 +147,7 @@ class LogWriter:
         for start in range(0, self.count, _BATCH):
             batch = source.visits(np.arange(start, min(start + _BATCH, self.count)))
             changes = np.flatnonzero(np.diff(batch.first_arm)) + 1
-            for visits in map(Visits, *(np.split(column, changes) for column in batch)):
+            for visits in map(Visits, *(np.split(column, changes) for column in batch), strict=True):
                 ts = START_MS + (visits.numbers * (1000 / self.rate)).astype(np.int64)
                 yield _Stretch(visits, source.pool_at(visits.numbers[0]), ts, source.random_arms(visits))
             self.on_progress(start + len(batch.numbers))

@@ -136,7 +136,7 @@ class _Link(Sender):
             try:
                 arm = orjson.loads(message.value() or b"{}")
                 mark = None if not arm or arm.get("retired") else arm.get("simulated") is True
-            except (orjson.JSONDecodeError, AttributeError):
+            except orjson.JSONDecodeError, AttributeError:
                 continue  # the worker reports it as a dead letter
             yield (message.key() or b"").decode(errors="replace"), mark
 

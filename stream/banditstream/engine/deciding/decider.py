@@ -83,7 +83,7 @@ class Decider:
         scores_all = self.policy and isinstance(self.scorer, ExactScorer)
         return max(1, _SERVED_SCORES // (self.pool.size + 1 if scores_all else 1))
 
-    def take_over(self, other: "Decider") -> None:
+    def take_over(self, other: Decider) -> None:
         """Go on from this placement's decider for another pool, in which no arm stands where it did."""
         self.codec, self._split, self.policy = other.codec, other._split, other.policy
         if other.offer:

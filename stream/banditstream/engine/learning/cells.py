@@ -31,7 +31,7 @@ class _Slots(NamedTuple):
     decided: Ints
 
     @classmethod
-    def of(cls, lesson: Opened) -> "_Slots":
+    def of(cls, lesson: Opened) -> _Slots:
         decided, places = unpack_ints(lesson.decided), unpack_ints(lesson.places, 4)
         windows: Ints | slice = slice(None)  # which copies nothing
         if len(places) > len(decided):

@@ -67,7 +67,7 @@ class Journal:
                 self._read(records.key(row) or b"", value, int(records.offsets[row]))
             except BanditStreamError:
                 raise
-            except (ValueError, struct.error, msgspec.DecodeError):
+            except ValueError, struct.error, msgspec.DecodeError:
                 raise ClusterError(
                     f"{records.topic} has a record at offset {records.offsets[row]} that banditstream did "
                     "not write: give the model a topic of its own"

@@ -85,7 +85,7 @@ class Learner:
         final = [
             arm
             for arm, left in knowledge.left.items()
-            if all(map(int.__le__, left[1:], reached)) and knowledge.cells.is_idle(arm)
+            if all(map(int.__le__, left[1:], reached, strict=False)) and knowledge.cells.is_idle(arm)
         ]
         for arm in [arm for arm in final if arm not in knowledge.cells.slots]:
             knowledge.leave(arm, None)

@@ -107,7 +107,7 @@ def _change(statistics: Statistics) -> Change:
     stored = statistics.weights
     assert stored is not None
     parts = stored.entries, stored.values, stored.places, stored.weights
-    entries, values, places, weights = map(np.frombuffer, parts, _TYPES)
+    entries, values, places, weights = map(np.frombuffer, parts, _TYPES, strict=False)
     return Change(stored.buckets, entries, values, places, weights.reshape(-1, 4))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from banditstream.arrays import Ints, Mask
 from banditstream.formats import relay, text
-from banditstream.formats.events import MAX_LOGGED_BYTES, Click, Decoded, Event, Impression, RawImpression
+from banditstream.formats.events import MAX_LOGGED_BYTES, Arm, Click, Decoded, Impression, RawImpression
 from banditstream.formats.records import Outgoing, Records
 from banditstream.formats.relay import ClickParcel, Parcel
 
@@ -17,7 +17,7 @@ _SURELY_FITS = 100_000
 _SLOT_BYTES, _OTHER_BYTES = 3200, 5000  # the most that a decision adds to its impression
 
 
-class Arrivals(Decoded[Event]):
+class Arrivals[Event: (Impression, Click, Arm)](Decoded[Event]):
     """Decoded events, with their ids as a column and the time at which each reached Kafka."""
 
     def __init__(self, kind: type[Event], records: Records, now_ms: int) -> None:
@@ -31,7 +31,7 @@ class Arrivals(Decoded[Event]):
     @classmethod
     def unpacked(
         cls, kind: type[Event], topic: str, parcels: Sequence[Parcel], homes: Ints, now_ms: int
-    ) -> "Arrivals[Event]":
+    ) -> Arrivals[Event]:
         """Events from the relay, which still name the place in `topic` that they came from."""
         places = np.array([(each.partition, each.offset, each.arrived_ms) for each in parcels], np.int64)
         partitions, offsets, arrived_ms = places.reshape(-1, 3).T
@@ -59,7 +59,7 @@ class Arrivals(Decoded[Event]):
         self._names = self._ids = None
         return super().keep(positions)
 
-    def by_placement(self: "Arrivals[Impression]") -> list[tuple[str, "Arrivals[Impression]"]]:
+    def by_placement(self: Arrivals[Impression]) -> list[tuple[str, Arrivals[Impression]]]:
         """The first part also has what was rejected so far."""
         names = [event.placement for event in self.events]
         if len(set(names)) <= 1:
@@ -73,7 +73,7 @@ class Arrivals(Decoded[Event]):
             part.rejected, self.rejected = self.rejected, []
         return parts
 
-    def decoded_as(self, kind: type[Event], now_ms: int) -> "Arrivals[Event]":
+    def decoded_as(self, kind: type[Event], now_ms: int) -> Arrivals[Event]:
         if kind is self._kind:
             return self
         again = Arrivals(kind, self.records.take(self.rows), now_ms)
@@ -92,7 +92,7 @@ class Arrivals(Decoded[Event]):
         columns = (records.partitions[rows], records.offsets[rows], self.arrived_ms[rows], self.ts[leaving])
         keys = [(key := records.key(row)) and key[:1024] for row in rows.tolist()]
         values = [records.values[row] for row in rows.tolist()]
-        parcels = map(kind, *(column.tolist() for column in columns), keys, values)
+        parcels = map(kind, *(column.tolist() for column in columns), keys, values, strict=True)
         outgoing = Outgoing(
             "relay", [None] * len(rows), list(map(relay.encode, parcels)), self.homes[rows].tolist()
         )

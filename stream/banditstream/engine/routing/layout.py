@@ -34,7 +34,7 @@ class Layout(NamedTuple):
         homes: Ints = (_murmur2 if self.partitioner == "murmur2" else _crc32)(*_keys(ids)) % self.shards
         return homes
 
-    def vote(self, ids: Text, partitions: Ints) -> "Layout | None":
+    def vote(self, ids: Text, partitions: Ints) -> Layout | None:
         """If these ids need a partitioner and there is none yet, the layout that moves the fewest of them."""
         if not self.may_vote:
             return None

@@ -22,12 +22,12 @@ class Sparse(NamedTuple):
     keys: Hashes
     values: Floats
 
-    def take(self, rows: Ints) -> "Sparse":
+    def take(self, rows: Ints) -> Sparse:
         starts, places = ragged_take(self.starts, rows)
         return Sparse(starts, self.keys[places], self.values[places])
 
     @staticmethod
-    def concat(parts: Sequence["Sparse"]) -> "Sparse":
+    def concat(parts: Sequence[Sparse]) -> Sparse:
         starts, keys, values = zip(*parts, strict=True)
         return Sparse(join_starts(starts), np.concatenate(keys), np.concatenate(values))
 
@@ -51,14 +51,14 @@ class Showings(NamedTuple):
     features: Sparse
     slots: Ints
 
-    def take(self, rows: Ints) -> "Showings":
+    def take(self, rows: Ints) -> Showings:
         contexts, features = self.contexts.take(rows), self.features.take(rows)
         return Showings(
             self.users[rows], contexts, self.arms[rows], self.places[rows], features, self.slots[rows]
         )
 
     @classmethod
-    def of(cls, users: Hashes, contexts: Sparse, offers: Offers, starts: Ints, shown: Ints) -> "Showings":
+    def of(cls, users: Hashes, contexts: Sparse, offers: Offers, starts: Ints, shown: Ints) -> Showings:
         """Request i showed the offers `shown[starts[i]:starts[i + 1]]`."""
         requests = np.repeat(np.arange(len(users)), np.diff(starts))
         slots = np.arange(len(shown)) - starts[requests]

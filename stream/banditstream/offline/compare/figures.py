@@ -13,7 +13,7 @@ from banditstream.offline.policies.names import FORMS
 
 BUCKET_NAMES = {"deploy": "Deployment bucket", "learn": "Learning bucket"}
 _TOP_ARMS = 50
-_LOOKS = [*map(Look, ("grey", "orange", "green", "blue", "red"), "ov^sD")]
+_LOOKS = [*map(Look, ("grey", "orange", "green", "blue", "red"), "ov^sD", strict=False)]
 _FAMILIES = ("ε-greedy", "UCB")
 _FORM_MEANINGS = {
     "context-free": "context-free policies ignore who the visitor is",

@@ -27,7 +27,7 @@ class Paired(NamedTuple):
     errors: Floats  # each group of users' share in its error, scaled to length 1
 
     @classmethod
-    def of(cls, evidence: Accumulator, strict_confidence: float) -> "Paired | None":
+    def of(cls, evidence: Accumulator, strict_confidence: float) -> Paired | None:
         """None if the log does not support an estimate."""
         usual, strict = evidence.estimate("snips"), evidence.estimate("snips", confidence=strict_confidence)
         if usual.value is None:
@@ -35,7 +35,7 @@ class Paired(NamedTuple):
         errors = evidence.mean_reward().errors
         return cls(usual.value, _reach(usual), _reach(strict), errors / (np.linalg.norm(errors) or 1.0))
 
-    def leads(self, other: "Paired | None") -> bool:
+    def leads(self, other: Paired | None) -> bool:
         """Whether the strict interval of the difference lies above 0."""
         if other is None:
             return False
@@ -43,7 +43,7 @@ class Paired(NamedTuple):
         variance = mine**2 + theirs**2 - 2 * float(self.errors @ other.errors) * mine * theirs
         return self.value - other.value > math.sqrt(max(variance, 0.0)) + 1e-9 * abs(self.value)
 
-    def lift_interval(self, other: "Paired | None") -> tuple[float, float | None] | None:
+    def lift_interval(self, other: Paired | None) -> tuple[float, float | None] | None:
         """The 95% interval of the lift over the other, in percent. It has no top if the other may be 0.
 
         None unless the other's value is above 0, and this one's interval stays at or above 0.

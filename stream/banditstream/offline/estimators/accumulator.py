@@ -136,7 +136,7 @@ class Accumulator:
         self._lowest = min(self._lowest, float(reward.min()))
         self._highest = max(self._highest, float(reward.max()))
 
-    def merge(self, other: "Accumulator") -> None:
+    def merge(self, other: Accumulator) -> None:
         """Take in everything that `other` has seen."""
         self.rows += other.rows
         self._sums += other._sums

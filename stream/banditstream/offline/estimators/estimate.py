@@ -27,11 +27,11 @@ class Estimate:
     gain_high: float | None = None
     status: Status = "ok"
     flag: str | None = None  # why the status is not "ok"
-    slots: Mapping[str, "Estimate"] = field(default_factory=dict)  # for slates, by slot number from "1"
+    slots: Mapping[str, Estimate] = field(default_factory=dict)  # for slates, by slot number from "1"
     features: tuple[str, ...] | None = None  # the context's fields, if the evaluation read any
     left_out: Mapping[str, str] = field(default_factory=dict)  # those recorded after the decision, and why
 
-    def doubted(self, doubt: str) -> "Estimate":
+    def doubted(self, doubt: str) -> Estimate:
         """The same, with one more reason not to trust it."""
         flag = doubt if self.flag is None else f"{self.flag}; {doubt}"
         return replace(self, status="unsupported" if self.value is None else "weak", flag=flag)

@@ -41,13 +41,13 @@ class Ratio(NamedTuple):
     errors: Floats  # each group's share of the error in `value`, to first order
 
     @classmethod
-    def of(cls, numerators: Floats, denominators: Floats) -> "Ratio":
+    def of(cls, numerators: Floats, denominators: Floats) -> Ratio:
         """From the sums of the groups that have rows. The denominators must not total 0."""
         total = denominators.sum()
         value = float(numerators.sum() / total)
         return cls(value, (numerators - value * denominators) / total)
 
-    def minus(self, other: "Ratio") -> "Ratio":
+    def minus(self, other: Ratio) -> Ratio:
         """The paired difference of two ratios over the same groups."""
         errors = self.errors - other.errors
         rounding = 1e-9 * max(abs(self.value), abs(other.value))

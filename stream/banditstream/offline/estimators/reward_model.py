@@ -32,7 +32,7 @@ class _Whitening(NamedTuple):
     axes: Floats
 
     @classmethod
-    def of(cls, values: Floats, most: int) -> "_Whitening":
+    def of(cls, values: Floats, most: int) -> _Whitening:
         mean, deviation = values.mean(axis=0), values.std(axis=0)
         scale = np.where(deviation > 1e-12 * np.abs(mean), deviation, np.inf)
         standard = (values - mean) / scale

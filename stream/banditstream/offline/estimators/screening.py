@@ -42,7 +42,7 @@ class Sample(NamedTuple):
     lots: Ints  # a row stays in the sample while this is low enough
 
     @classmethod
-    def of(cls, batches: Iterable[Batch]) -> "Sample":
+    def of(cls, batches: Iterable[Batch]) -> Sample:
         """In bounded memory, and the same however the rows are batched. Batches must have `users`."""
         parts: list[Sample] = []
         seen, kept, bound = 0, 0, GROUPS
@@ -56,15 +56,15 @@ class Sample(NamedTuple):
                 kept = len(parts[0].lots)
         return cls._joined(parts)
 
-    def take(self, rows: Mask) -> "Sample":
+    def take(self, rows: Mask) -> Sample:
         return Sample._make(column[rows] for column in self)
 
     @classmethod
-    def _joined(cls, parts: Sequence["Sample"]) -> "Sample":
+    def _joined(cls, parts: Sequence[Sample]) -> Sample:
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
     @classmethod
-    def _of_batch(cls, batch: Batch, lots: Ints) -> "Sample":
+    def _of_batch(cls, batch: Batch, lots: Ints) -> Sample:
         sizes, pools = batch.pools.sizes(), batch.pools
         members = np.ones(len(pools.arms), np.float32), pools.arms % _BUCKETS, pools.starts
         offered = sparse.csr_array(members, (len(sizes), _BUCKETS), copy=True)
@@ -91,7 +91,7 @@ class Screening:
     columns: tuple[int, ...] = ()  # of the fields left out
 
     @classmethod
-    def of(cls, sample: Sample, names: Sequence[str]) -> "Screening":
+    def of(cls, sample: Sample, names: Sequence[str]) -> Screening:
         """`names` has the field behind each column, and "" for a constant."""
         varying = np.flatnonzero(np.ptp(sample.contexts, axis=0) > 0).tolist()
         level, causes = _FALSE_ALARMS / max(len(varying), 1), {}

@@ -93,7 +93,7 @@ class Function(Target):
     def __init__(self, function: Callable[[Floats, Sequence[str]], ArrayLike]) -> None:
         self._function = function
 
-    def on(self, log: Log) -> "Function":
+    def on(self, log: Log) -> Function:
         """Given only the log's own columns: whether its reader adds a constant depends on the values."""
         return Function(lambda contexts, arms: self._function(contexts[:, _own_columns(log)], arms))
 

@@ -17,7 +17,7 @@ class Pools(NamedTuple):
     arms: Ints
 
     @classmethod
-    def of(cls, sets: Sequence[Sequence[int] | Ints]) -> "Pools":
+    def of(cls, sets: Sequence[Sequence[int] | Ints]) -> Pools:
         starts = np.cumsum([0, *map(len, sets)], dtype=np.int64)
         return cls(starts, np.concatenate([np.zeros(0, np.int64), *sets]).astype(np.int64))
 
@@ -81,7 +81,7 @@ class Batch:
         """The row's place in the user's file, for an error message."""
         return f"{self.source}, {self.unit} {self.lines[row]}"
 
-    def take(self, rows: slice | Ints | Mask) -> "Batch":
+    def take(self, rows: slice | Ints | Mask) -> Batch:
         columns = {name: getattr(self, name) for name in _COLUMNS}
         return replace(self, **{name: value[rows] for name, value in columns.items() if value is not None})
 

@@ -3,7 +3,6 @@
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -12,8 +11,6 @@ from banditstream.files import open_bytes
 
 _MAX_LINE_MB = 4
 _BLOCK_BYTES = 2 * _MAX_LINE_MB << 20
-
-Record = TypeVar("Record")
 
 
 def whole_lines(path: Path) -> Iterator[memoryview]:
@@ -34,7 +31,7 @@ def whole_lines(path: Path) -> Iterator[memoryview]:
             buffer[:kept] = buffer[end:size]
 
 
-def json_lines(
+def json_lines[Record](
     path: Path, kind: type[Record], having: bytes = b""
 ) -> Iterator[tuple[list[int], list[Record]]]:
     """Runs of records with their line numbers. Blank lines are passed over.

@@ -109,7 +109,7 @@ class Log(ABC):
         self._drops.update(drop_notes(self._encoder, self.schema is not None))
         self._read_whole = True
 
-    def without_propensities(self) -> "Log":
+    def without_propensities(self) -> Log:
         """The same log, with the same notes, for work that needs none: a missing one is NaN."""
         log = copy(self)
         log.options = replace(self.options, allow_missing_propensities=True)

@@ -23,7 +23,7 @@ _MAX_ROWS = 32_768
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 
-def open_tables(source: Any, expected: Sequence[str], header: Sequence[str] = ()) -> list["TableFile"]:
+def open_tables(source: Any, expected: Sequence[str], header: Sequence[str] = ()) -> list[TableFile]:
     """A file, a data frame, or each part in a folder."""
     if isinstance(source, str | os.PathLike):
         source = Path(source)

@@ -70,7 +70,7 @@ def _nested(cell: str) -> Any:
     """A list or an object as JSON, Python or NumPy writes it. Other text in brackets is a label."""
     try:
         return msgspec.json.decode(cell)
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         if cell.startswith("{'"):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 if isinstance(value := ast.literal_eval(cell), dict):

@@ -39,14 +39,14 @@ class Rewards:
     total: float = 0.0
     are_clicks: bool = True
 
-    def add(self, rewards: Floats) -> "Rewards":
+    def add(self, rewards: Floats) -> Rewards:
         self.rows += len(rewards)
         self.rewarded += int(np.count_nonzero(rewards))
         self.total += float(rewards.sum())
         self.are_clicks &= bool(((rewards == 0) | (rewards == 1)).all())
         return self
 
-    def without(self, part: "Rewards") -> "Rewards":
+    def without(self, part: Rewards) -> Rewards:
         return Rewards(
             self.rows - part.rows, self.rewarded - part.rewarded, self.total - part.total, self.are_clicks
         )

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from numba.extending import is_jitted
 
@@ -11,7 +11,6 @@ from banditstream.kernel_cache import CACHE
 from banditstream.model import compiling
 from banditstream.model.wide import rows
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(compiling.__file__), Path(rows.__file__)]
 STAMP = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).digest()
 
@@ -22,9 +21,9 @@ def _stamped(kernel: Any) -> Any:
     return kernel
 
 
-def entry(function: _Function) -> _Function:
-    return cast(_Function, _stamped(compiling.entry(function)))
+def entry[F: Callable[..., Any]](function: F) -> F:
+    return cast(F, _stamped(compiling.entry(function)))
 
 
-def background(function: _Function) -> _Function:
-    return cast(_Function, _stamped(compiling.background(function)))
+def background[F: Callable[..., Any]](function: F) -> F:
+    return cast(F, _stamped(compiling.background(function)))

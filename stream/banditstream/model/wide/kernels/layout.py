@@ -65,7 +65,7 @@ class Work(NamedTuple):
     slopes: Floats
 
     @classmethod
-    def new(cls) -> "Work":
+    def new(cls) -> Work:
         terms, memo = np.empty((2, _TERMS, 6)), np.zeros((MEMO + 1, 4))
         return cls(terms[0], terms[1], np.empty((_PAIRS, 8)), memo, np.zeros(OPEN))
 

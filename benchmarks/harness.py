@@ -48,14 +48,15 @@ def _figure(value: float) -> str:
 def interleave(contenders: Mapping[str, Callable[[], int]], rounds: int = 5) -> dict[str, list[float]]:
     """CPU µs an event for each contender, a function that does some work and returns its event count.
 
-    The first round warms up and is not kept.
+    The first round warms up and is not kept. A contender in another process brings its own `clock`.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, work in contenders.items():
-            began = time.process_time()
+            clock = getattr(work, "clock", time.process_time)
+            began = clock()
             events = work()
-            samples[name].append((time.process_time() - began) / events * 1e6)
+            samples[name].append((clock() - began) / events * 1e6)
     return {name: costs[1:] for name, costs in samples.items()}
 
 

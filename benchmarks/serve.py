@@ -15,7 +15,8 @@ import uvloop
 
 from banditstream.simulate.caller import Caller, Endpoint
 from benchmarks.harness import OURS, Row, show
-from benchmarks.sides import ROOT, cpu_s
+from benchmarks.peers import ROOT
+from benchmarks.sides import cpu_s
 from tests.broker import Cluster
 from tests.deployment import Deployment, wait_until
 

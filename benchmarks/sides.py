@@ -5,17 +5,15 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 
 from banditstream.operations.load import loading
 from banditstream.simulate import Site
 from banditstream.simulate.fitting import site_events
-from tests.broker import CACHE
+from benchmarks import peers
 from tests.deployment import Deployment
 
-ROOT = Path(__file__).parents[1]
 NO_SCHEMA = {"context_dim": None, "arm_dim": None}
 JOIN = {"window_s": 0.5, "grace_s": 0.0, "max_decision_delay_s": math.inf}
 
@@ -23,17 +21,6 @@ JOIN = {"window_s": 0.5, "grace_s": 0.0, "max_decision_delay_s": math.inf}
 def cpu_s(process):
     times = psutil.Process(process.pid).cpu_times()
     return times.user + times.system
-
-
-def quix_python():
-    """Quix Streams pins an older confluent-kafka, so it gets an environment of its own."""
-    home = CACHE / "quix"
-    if not (home / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-        packages = ["quixstreams", "vowpal-wabbit-next", "orjson"]
-        subprocess.run([home / "bin" / "python", "-m", "pip", "install", "-q", *packages], check=True)
-        (home / "ready").touch()
-    return home / "bin" / "python"
 
 
 class Side(ExitStack):
@@ -51,10 +38,12 @@ class Side(ExitStack):
         self.events = events or site_events(settings, Site(live=arms, slots=slots, lifetime=math.inf), seed=1)
         self.load = self.enter_context(loading(settings.kafka, self.events, self._check))
         if peer:
-            python = sys.executable if peer == "bare" else quix_python()
+            python = sys.executable if peer == "bare" else peers.python()
             command = [python, "-m", "benchmarks.stream_peers", peer, address]
             self.processes = [
-                subprocess.Popen([*command, settings.kafka.topic_prefix], cwd=ROOT, stderr=subprocess.DEVNULL)
+                subprocess.Popen(
+                    [*command, settings.kafka.topic_prefix], cwd=peers.ROOT, stderr=subprocess.DEVNULL
+                )
             ]
             self.callback(self.processes[0].wait)
             self.callback(self.processes[0].kill)

@@ -197,11 +197,13 @@ def main() -> None:
     parser.add_argument("--parts", choices=PARTS, nargs="+", default=PARTS, help="what to train")
     parser.add_argument("--cold", type=float, nargs="+", help="the λ values to train without a warm start")
     parser.add_argument("--steps", type=int, help="of the warm start")
+    parser.add_argument("--batch-size", type=int, help="the rows of one step")
     parser.add_argument("--bfloat16", action="store_true", help="faster ResNets, where the hardware has it")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     setting = SETTINGS[arguments.setting]
-    options = replace(setting.options, seed=arguments.seed, steps=arguments.steps or setting.options.steps)
+    given = {name: getattr(arguments, name) for name in ("seed", "steps", "batch_size")}
+    options = replace(setting.options, **{name: value for name, value in given.items() if value is not None})
     sizes, cold = tuple(arguments.sizes or setting.sizes), tuple(arguments.cold or setting.cold)
     setting = replace(setting, sizes=sizes, options=options, cold=cold)
     torch.backends.cudnn.benchmark = True

@@ -52,7 +52,6 @@ def chosen_spec(settings: Settings) -> Spec:
         "model.ridge": model.ridge,
         "model.shared_ridge": model.shared_ridge,
         "features.file": settings.features.file,
-        "buckets.deploy_policy": buckets.deploy_policy,
     }
     for key in filter(exact_only.get, exact_only):
         fix = "[features.candidate]" if settings.features.candidate else ""

@@ -116,7 +116,10 @@ def _parsed(rows: Sequence[bytes]) -> list[Any]:
 def _own_features(joined: Joined) -> list[Any]:
     """For each offer, the features that its request gave it."""
     features: list[Any] = [None] * len(joined.lines)
-    lists = _decode(b"[%b]" % joined.written().with_commas().data[:-1].tobytes())
+    written = joined.written()
+    lists = _parsed(
+        [written.data[first : end - 1].tobytes() for first, end in pairwise(written.starts.tolist())]
+    )
     for (first, last), listed in zip(pairwise(joined.offers.starts.tolist()), lists, strict=True):
         if listed:
             features[first:last] = [each.get("features") if type(each) is dict else None for each in listed]

@@ -105,7 +105,7 @@ class Single:
         return bool(self._wide or self.decider.pool.size)
 
     def _pick(self, request: AnyRequest, slots: int) -> Pick:
-        if self._wide and (pick := self._wide.pick(request, slots)):
+        if self._wide and not self.decider.policy and (pick := self._wide.pick(request, slots)):
             return pick
         decider, scorer, alone = self.decider, self.decider.scorer, _Alone(request)
         visits = scorer.visits(alone)  # type: ignore[arg-type]

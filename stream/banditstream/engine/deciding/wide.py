@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from banditstream.arrays import Hashes, Ints, Mask
+from banditstream.arrays import Floats, Hashes, Ints, Mask
 from banditstream.engine.deciding.scorer import Chosen, Offer
 from banditstream.engine.deciding.visits import Visits
 from banditstream.engine.pool import Pool
@@ -20,6 +20,7 @@ from banditstream.formats.lessons import user_keys
 from banditstream.formats.text import Text
 from banditstream.formats.weave import weave_column
 from banditstream.inference import NetworkPolicy
+from banditstream.inference.unencoded import ServedPolicy
 from banditstream.model import spec
 from banditstream.model.wide.chooser import WideChooser
 from banditstream.model.wide.rows import Sparse
@@ -77,6 +78,7 @@ class WideScorer:
         assert pool.descriptions is not None
         self.chooser, self.descriptions = chooser, pool.descriptions
         self._taken: Offer | None = None
+        self._served = ServedPolicy()
 
     def visits(self, batch: Arrivals[Impression]) -> WideVisits:
         return WideVisits(batch)
@@ -94,14 +96,16 @@ class WideScorer:
     ) -> Chosen:
         keys, count = user_keys(users).view(np.uint64), len(asked.slots)
         if not visits.unlisted:
-            return self._choose(keys, visits.features, visits.joined, asked)
+            served = self._served.weights(policy, visits.written, visits.joined, self.descriptions.live)
+            return self._choose(keys, visits.features, visits.joined, asked, served)
         # Each is offered the whole pool, so only a few at a time fit in memory.
         catalogue, parts = self.descriptions.catalogue(), []
         step = max(1, _OFFERS_AT_ONCE // (len(catalogue) + 1))
         for rows in np.split(np.arange(count), range(step, count, step)):
             joined = catalogue.join(visits.listed.between(rows[0], rows[-1] + 1))
             some = spec.Visits(asked.buckets[rows], asked.keys[rows], asked.slots[rows], asked.counted[rows])
-            parts.append(self._choose(keys[rows], visits.features.take(rows), joined, some))
+            served = self._served.weights(policy, visits.written, joined, self.descriptions.live, rows[0])
+            parts.append(self._choose(keys[rows], visits.features.take(rows), joined, some, served))
         ids = [arm for part in parts for arm in part.ids]
         starts, odds = (
             text.join_starts([part.starts for part in parts]),
@@ -109,10 +113,14 @@ class WideScorer:
         )
         return Chosen(starts, ids, np.arange(len(ids)), np.concatenate(odds))
 
-    def _choose(self, users: Hashes, contexts: Sparse, joined: Joined, asked: spec.Visits) -> Chosen:
+    def _choose(
+        self, users: Hashes, contexts: Sparse, joined: Joined, asked: spec.Visits, served: Floats
+    ) -> Chosen:
         offers = joined.offers
         asked = asked._replace(slots=np.minimum(asked.slots, offers.starts[1:] - offers.starts[:-1]))
-        starts, chosen, propensities = self.chooser.decide(self.weights, users, contexts, offers, asked)
+        starts, chosen, propensities = self.chooser.decide(
+            self.weights, users, contexts, offers, asked, served
+        )
         return Chosen(starts, joined.ids(chosen), np.arange(len(chosen)), propensities)
 
     def notes(self, visits: WideVisits, shown: Chosen) -> Text:

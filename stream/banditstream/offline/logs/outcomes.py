@@ -13,6 +13,7 @@ import numpy as np
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
 from banditstream.features.encoders import Named, stated_encoders
+from banditstream.features.forgiving import Forgiving
 from banditstream.features.survey import Survey
 from banditstream.files import plain_or_gzip
 from banditstream.formats.decisions import VERSION, Decision, candidate_ids, is_summed, part_of_decision
@@ -71,7 +72,9 @@ class OutcomesLog(Log):
         stated = options.settings and options.settings.features.candidate
         self.candidate_schema = None if stated else self._candidates_schema()
         schema = stated or self.candidate_schema
-        self._candidate_encoder = None if schema is None else Named(schema, "candidate")
+        self._candidate_encoder = (
+            None if schema is None else (Named if stated else Forgiving)(schema, "candidate")
+        )
         self.candidate_names = column_names(self._candidate_encoder)
 
     def _candidates_schema(self) -> Schema | None:

@@ -11,6 +11,7 @@ from banditstream.formats import lessons
 from banditstream.formats.records import unkeyed
 from banditstream.model import statistics
 from banditstream.model.archive import Archive
+from tests.audit_rewards import final_rewards
 
 TOLERANCE = 1e-8
 
@@ -21,7 +22,8 @@ def _parsed(value):
         event = orjson.loads(value or b"")
     except orjson.JSONDecodeError:
         return None
-    return event if isinstance(event, dict) and "id" in event else None
+    named = isinstance(event, dict) and ("id" in event or {"user", "arm"} <= event.keys())
+    return event if named else None
 
 
 def _in_first_slot(sums):
@@ -73,6 +75,7 @@ class Audit:
         self._forgotten, self._behind_s, self._ahead_s = forgotten, behind_s, ahead_s
         self.counts, self.faults, self.examples = Counter(), Counter(), []
         self._settings, self._delayed, self._vector = settings, delayed, vector
+        self.totals = defaultdict(lambda: np.zeros(2))  # by placement and bucket: impressions and reward
         self._taught = []  # the outcomes that the wide model must have learned
         self._learned = defaultdict(list)  # (arm, slot) -> blocks of rows: time, reward, context
         self._letters, self._outages = {}, []
@@ -93,14 +96,49 @@ class Audit:
             if "outage" in click:
                 self._outages.append(click["outage"])
             else:
-                self._clicks[str(click["id"])].append(click)
+                self._clicks[str(click.get("id"))].append(click)
+        self._corrections, self._final = defaultdict(list), None
+        if settings.rewards.events:
+            self._work_out_rewards(read)
         # An id's records may stand in any partitions. Sorting them into heaps first keeps the memory down.
         heaps = defaultdict(lambda: ([], [], []))
         for column, role in enumerate(("impressions", "decisions", "outcomes")):
             for record in read(role):
+                if role == "outcomes" and self._is_correction(*record):
+                    continue
                 heaps[hash(str((_parsed(record[2]) or {}).get("id"))) % 64][column].append(record)
         while heaps:
             self._heap(*heaps.popitem()[1])
+        for strays in self._corrections.values():
+            self._expect(False, "correction without an outcome", strays)
+
+    def _work_out_rewards(self, read):
+        first = {}
+        for partition, _, value in read("decisions"):
+            if (decision := orjson.loads(value))["id"] in self._clicks:
+                first.setdefault(decision["id"], decision | {"partition": partition})
+        clicks = [click for some in self._clicks.values() for click in some]
+        self._final = final_rewards(self._settings, first, clicks)
+
+    def _is_correction(self, partition, offset, value):
+        if correction := "corrects" in (record := orjson.loads(value)):
+            self._corrections[record["corrects"]["id"], record["corrects"]["seq"]].append(
+                (partition, offset, record)
+            )
+        return correction
+
+    def _corrected(self, partition, offset, value):
+        """An outcome with its final rewards, and those that it had in turn."""
+        outcome = orjson.loads(value)
+        steps = [outcome["rewards"]]
+        for *place, record in self._corrections.pop((outcome["id"], outcome["seq"]), ()):
+            follows = place[0] == partition and place[1] > offset and "excluded" not in outcome
+            found = record["corrects"], record["revision"], record["rewards_before"]
+            right = found == (outcome, len(steps), steps[-1]) and record["rewards_after"] != steps[-1]
+            self._expect(follows and right, "wrong correction", (outcome, steps, record))
+            steps.append(record["rewards_after"])
+            self.counts["corrections"] += 1
+        return outcome | {"rewards": steps[-1], "steps": steps}
 
     def _expect(self, holds, fault, example):
         if not holds:
@@ -119,14 +157,17 @@ class Audit:
             else:
                 misshapen = role == "arms" and len(event.get("features", ())) != self._settings.model.arm_dim
                 self._expect(
-                    misshapen or "pool" in cause or "slots" in cause, "sound event rejected", (event, cause)
+                    misshapen or any(word in cause for word in ("pool", "slots", "its amount")),
+                    "sound event rejected",
+                    (event, cause),
                 )
 
     def _heap(self, impressions, decisions, outcomes):
         homes = {}
         for partition, _, value in decisions:
             self._expect(homes.setdefault(_parsed(value)["id"], partition) == partition, "moved id", value)
-        decisions, outcomes = ([orjson.loads(v) for *_, v in each] for each in (decisions, outcomes))
+        decisions = [orjson.loads(value) for *_, value in decisions]
+        outcomes = [self._corrected(*record) for record in outcomes]
         self.counts.update(decisions=len(decisions), outcomes=len(outcomes))
         join, undecided, latest = self._settings.join, defaultdict(list), {}
         for event in self._usable("impressions", impressions):
@@ -172,6 +213,7 @@ class Audit:
         times_decided = Counter(decision["id"] for decision in decisions)
         for outcome in outcomes:
             rewards, excluded = outcome.pop("rewards"), outcome.pop("excluded", None)
+            steps = outcome.pop("steps")
             hidden, repeats = outcome.pop("not_shown", []), undecided[outcome["id"]]
             decision = awaited.pop((outcome["id"], outcome["seq"]), None)
             self._expect(decision == outcome, "altered outcome" if decision else "doubled outcome", outcome)
@@ -182,10 +224,12 @@ class Audit:
             self.counts[excluded or "counted"] += 1
             self.counts.update(rewarded=any(rewards), slots_hidden=len(hidden), logged="logged" in outcome)
             self.counts[outcome["bucket"]] += 1
+            if not excluded:
+                self.totals[outcome.get("placement", ""), outcome["bucket"]] += [1, sum(rewards)]
             if not excluded and outcome["bucket"] != "deploy" and not self._forgotten(outcome):
                 self.counts["learned"] += 1
                 if "arm_features" in outcome:
-                    self._taught.append((outcome, rewards))
+                    self._taught.append((outcome, steps))
                 time, context = min(outcome["ts"], outcome["decided"]), self._vector(outcome["context"])
                 for slot, arm in enumerate(outcome["arms"]):
                     if slot not in hidden:
@@ -231,7 +275,15 @@ class Audit:
         reason = "stale" if outcome.get("stale") else "not_shown" if unshown else None
         if "logged" in outcome and excluded in ("outage", "conflict"):
             reason = excluded
-        if reused or outcome["id"] in self._delayed:
+        if self._final is not None:
+            owed = [
+                0 if reused or at in unseen else self._final.get((outcome["id"], at), 0)
+                for at in range(len(arms))
+            ]
+            right = reused or (hidden, excluded) == (sorted(unseen), reason)
+            right = right and (excluded or np.allclose(rewards, owed, rtol=0, atol=1e-9))
+            clicks = owed, clicks
+        elif reused or outcome["id"] in self._delayed:
             possible = excluded in (reason, None) or "deferred" in outcome
             right = (
                 all(map(list.__contains__, earned, rewards, strict=False))
@@ -248,6 +300,13 @@ class Audit:
         assert not self.counts["lost"], f"{self.counts['lost']} windows were given up"
         assert self._settings.join.max_memory_mb < 10 or not self.counts["overflow"], "windows overflowed"
         return self
+
+    def check_report(self, report):
+        """Compare the sidecar's report of one placement with the outcomes."""
+        for name, figures in report["buckets"].items():
+            right = self.totals[report["placement"], name]
+            assert np.allclose([figures["impressions"], figures["clicks"]], right), (name, figures, right)
+        assert not report["unreadable"]
 
     def check_model(self, journal):
         """Compare the model that `journal` has read with the outcomes. Returns the largest error."""

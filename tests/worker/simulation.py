@@ -12,6 +12,7 @@ from banditstream.formats.relay import Bookmark, read_mark
 from banditstream.formats.text import json_column
 from banditstream.kafka.waiting import Waiter
 from banditstream.settings import parse_settings
+from banditstream.sidecar.tally import Tally
 from banditstream.worker.member import Member
 from tests.audit import Audit
 from tests.worker.fake_cluster import Cluster, Crash, Link
@@ -20,6 +21,7 @@ from tests.worker.fake_log import Log
 WINDOW_S, GRACE_S = 2.0, 0.5
 PLAIN = {"context_dim": 2, "arm_dim": 2, "alpha": 1.0, "ridge": 0.7, "shared_ridge": 1.3}
 SCHEMA = {"age": {"type": "number", "missing": "center"}, "new": {"type": "boolean"}}
+EVENTS, ATTRIBUTION_S = {"click": 1, "cart": 3, "purchase": "revenue", "refund": "-revenue"}, 6.0
 
 
 class Simulation:
@@ -44,6 +46,8 @@ class Simulation:
             tree["join"]["max_memory_mb"] = 0.004
         if "no staleness" in options:
             tree["join"]["max_decision_delay_s"] = float("inf")
+        if "rewards" in options:
+            tree["rewards"] = {"events": EVENTS, "attribution_s": ATTRIBUTION_S}
         self.settings = parse_settings(tree)
         self.cluster = cluster = Cluster(self.settings, partitions, seed)
         self.random, cluster.meanwhile = cluster.random, self.run
@@ -97,7 +101,7 @@ class Simulation:
     def drain(self):
         """Stop the faults, and run until every impression is read and every window is closed."""
         self.cluster.faults = 0
-        self.run(WINDOW_S + 1)
+        self.run(WINDOW_S + 1 + 2 * ATTRIBUTION_S * ("rewards" in self.options))
         for _ in range(200):
             self.run(1)
             logs, offsets = self.cluster.logs, self.cluster.offsets
@@ -147,6 +151,9 @@ class Simulation:
             partial(audit.check_weights, self.cluster.read) if "wide" in self.options else audit.check_model
         )
         check(self.stored())
+        if "rewards" in self.options:
+            (tally := Tally()).add([value for *_, value in self.cluster.read("outcomes")])
+            audit.check_report(tally.report())
         for member in self.members.values():
             if replica := member.keeper.replica:
                 replica.reach(None)
@@ -163,7 +170,7 @@ class Simulation:
     # Traffic
 
     def send(self, role, event):
-        self.cluster.produce(role, str(event["id"]), orjson.dumps(event))
+        self.cluster.produce(role, str(event.get("id", event.get("user"))), orjson.dumps(event))
 
     def add_arm(self):
         arm = {"id": f"a{next(self._numbers)}", "features": [self.random.random(), self.random.random()]}
@@ -196,8 +203,10 @@ class Simulation:
             return self.send("impressions", self.random.choice(self._sent))
         lead_s = draw() if draw() < 0.15 else 0  # the impression reaches Kafka after its click
         event = {"id": f"e{next(self._numbers)}", "user": self.random.randrange(30)}
-        event["ts"] = int(1000 * cluster.now)
-        if self._sent and draw() < 0.05 and self._sent[0]["ts"] < event["ts"] - 2000 * WINDOW_S:
+        event["ts"], rewards = int(1000 * cluster.now), "rewards" in self.options
+        if rewards:  # few users, who click the same arm again
+            event["user"] = 5 + event["user"] % 4
+        elif self._sent and draw() < 0.05 and self._sent[0]["ts"] < event["ts"] - 2000 * WINDOW_S:
             event["id"] = self._sent.pop(0)["id"]
         event["context"] = {"age": draw(), "new": draw() < 0.5} if "named" in self.options else [1.0, draw()]
         if draw() < 0.1:
@@ -232,6 +241,29 @@ class Simulation:
             )
             click = {"id": event["id"], "ts": event["ts"] + int(1000 * delay_s), **extra}
             cluster.later(delay_s + draw() * GRACE_S * 0.9, partial(self.send, "clicks", click))
+        while rewards and draw() < 0.6:
+            self._shop(event)
+
+    def _shop(self, event):
+        """An event, by id or by user, that may be past the attribution. Some are repeated or refunded."""
+        draw, choice = self.random.random, self.random.choice
+        arm = choice(event.get("chosen", {}).get("arms", self.pool))
+        whose = choice(
+            [{"id": event["id"]}, {"id": event["id"], "arm": arm}, *[{"user": event["user"], "arm": arm}] * 2]
+        )
+        deed = {
+            "event": choice(["click", "cart", "purchase", "purchase", "wish"]),
+            "revenue": round(50 * draw(), 2),
+        }
+        deed |= {"event_id": f"o{next(self._numbers)}"} if draw() < 0.6 else {}
+        delay_s = draw() * choice([WINDOW_S, ATTRIBUTION_S + WINDOW_S])
+        for later in (
+            {},
+            *self.random.sample([{}, {"event": "refund"}, {"revenue": 20}], self.random.randrange(2)),
+        ):
+            click = whose | deed | later | {"ts": event["ts"] + int(1000 * delay_s)}
+            self.cluster.later(delay_s + draw() * GRACE_S * 0.9, partial(self.send, "clicks", click))
+            delay_s += 2 * draw()
 
     def _log(self, event, lead_s):
         """Decide as a client would, and now and then as a second one too. Returns what a click may say."""
@@ -276,7 +308,8 @@ class Simulation:
                 report = {"id": f"outage-{span[0]}", "ts": span[1], "outage": span}
                 cluster.later(self.random.uniform(0.1, WINDOW_S), partial(self.send, "clicks", report))
         elif kind == "compaction":
-            cluster.logs["model"][0].compact()
+            for compacted in (*cluster.logs["model"], *cluster.logs["ledger"]):
+                compacted.compact()
         elif kind == "growth" and "any key" in self.options:
             cluster.logs[self.random.choice(_INPUTS)].append(Log())
         elif kind == "forgetting" and "forgetting" in self.options:
@@ -310,21 +343,28 @@ OPTIONS = (
 )
 
 
-def run_schedule(seed, seconds=12, wide=False):
+def run_schedule(seed, seconds=12, wide=False, rewards=False):
     """One random schedule. Returns what happened in it."""
     options = [name for at, name in enumerate(OPTIONS) if seed * 2654435761 >> 8 + 2 * at & 3 == 0]
     options = [name for name in options if name != "named"] + ["wide"] if wide else options
+    options = [name for name in options if name != "little memory"] + ["rewards"] if rewards else options
     simulation = Simulation(seed, partitions=1 + seed % 3, options=options)
     cluster = simulation.cluster
     cluster.faults = simulation.random.choice([0.5, 2, 4])
     for _ in range(simulation.random.randint(1, 3)):
         simulation.start()
     simulation.traffic(seconds)
+    seconds += ATTRIBUTION_S * rewards
     for _ in range(18):
         cluster.later(simulation.random.uniform(0, seconds), simulation.trouble)
     simulation.run(seconds + 1)
     simulation.drain()
     cluster.seen["fold"] += not wide and bool(simulation.stored().knowledge.cells.archive.size)
     cluster.seen["relayed"] += any(b"impression/" in value for *_, value in cluster.read("relay"))
+    for word in ("credit/", "tide/"):
+        cluster.seen[word] += sum(word.encode() in value for *_, value in cluster.read("relay"))
+    cluster.seen["taken back"] += sum(
+        b"credit/" in value and value[-1] == 0xC3 for *_, value in cluster.read("relay")
+    )
     cluster.seen["forgot"] += len(simulation.forgotten)
     return cluster.seen + simulation.check().counts

@@ -14,7 +14,7 @@ from banditstream.formats import journal as journal_format
 from banditstream.worker import shift
 from tests.worker.simulation import Simulation, run_schedule
 
-SCHEDULES, WIDE_SCHEDULES = 400, 40
+SCHEDULES, WIDE_SCHEDULES, REWARD_SCHEDULES = 400, 40, 40
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +62,20 @@ def test_random_schedules_lose_and_double_nothing(monkeypatch):
         ]
         wanted += ["rewarded", "relayed", "forgot", "logged", "conflict", "slots_hidden"]
         assert [name for name in wanted if seen[name] < 10] == []
+
+
+def test_random_schedules_credit_every_event_once(monkeypatch):
+    monkeypatch.setattr(tenure, "KEEP_EVERY_MS", 4000)
+    seen = Counter()
+    for seed in [int(os.environ["SEED"])] if "SEED" in os.environ else range(REWARD_SCHEDULES):
+        try:
+            seen += run_schedule(seed, seconds=8, rewards=True)
+        except Exception as error:
+            raise AssertionError(f"the schedule with SEED={seed} failed") from error
+    print(seen)
+    if "SEED" not in os.environ:
+        wanted = ("corrections", "credit/", "taken back", "fold", "forgot", "crash in commit", "fenced")
+        assert [name for name in wanted if seen[name] < 5] == []
 
 
 def test_a_seed_replays_its_schedule():

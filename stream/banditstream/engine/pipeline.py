@@ -4,12 +4,12 @@ A driver takes each batch through these calls, and a few times a second calls `t
 
     impressions   `read_impressions`, `route_impressions`, `visits`, `decide`
     clicks        `read_clicks`, `route_clicks`
-    the relay     `unpack`, `visits`, `decide`
+    the relay     `hear`, `unpack`, `visits`, `decide`
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
@@ -20,7 +20,8 @@ from banditstream.engine.deciding.decider import Decider
 from banditstream.engine.deciding.logged import as_chosen, marked
 from banditstream.engine.deciding.visits import Visits
 from banditstream.engine.decisions import DECIDED, FLAGS, SEQ, STALE, Decisions, concat
-from banditstream.engine.joining import teaching
+from banditstream.engine.joining import rewarding, teaching
+from banditstream.engine.joining.attribution import Attribution
 from banditstream.engine.joining.examples import Examiner
 from banditstream.engine.joining.join import Waiting
 from banditstream.engine.joining.joiner import Closed, Joiner
@@ -32,9 +33,10 @@ from banditstream.errors import InputError
 from banditstream.features.choice import Fields
 from banditstream.formats import lessons, text
 from banditstream.formats.events import Click, Impression
+from banditstream.formats.ledger import shopper_key
 from banditstream.formats.lessons import Addressed, Forget, Progress, Recount
 from banditstream.formats.records import LARGE_BYTES, Outgoing, Records, Rejected, dead_letters
-from banditstream.formats.relay import ClickParcel, ImpressionParcel, Parcel
+from banditstream.formats.relay import ClickParcel, ImpressionParcel, Note, Parcel
 from banditstream.formats.worths import click_kind
 from banditstream.settings import Settings
 
@@ -71,7 +73,7 @@ class Engine:
 
     def adopt(self, shard: int, tail: int = 0) -> None:
         """Own a shard, with no windows yet. `tail` is the number of its next decision."""
-        self.joiner.adopt(shard, tail)
+        self.joiner.adopt(shard, tail, Attribution(shard, self.layout.shards, self.settings))
         self._owned[shard] = True
 
     def rejoin(self, shard: int, parcels: Sequence[Parcel], offsets: Ints, now_ms: int) -> None:
@@ -121,6 +123,8 @@ class Engine:
     def route_clicks(self, clicks: Arrivals[Click]) -> list[Outgoing]:
         """Every click goes through the relay, where a restore finds it. The layout must be settled."""
         clicks.homes[clicks.rows] = self.layout.homes(clicks.id_column)
+        if self.settings.rewards.events:
+            rewarding.route(self.settings.rewards, clicks, self.layout.shards, self.counts)
         self._rejected += clicks.rejected
         copies = [  # an outage concerns every shard
             clicks.notices([at] * self.layout.shards, range(self.layout.shards), [click] * self.layout.shards)
@@ -150,6 +154,9 @@ class Engine:
             for each, home in zip(clicks, homes, strict=True):
                 if outage := each.click.outage:
                     self.note_outage([home], (min(*outage, each.ts), min(max(outage), each.ts)))
+                elif each.deed and each.click.id is None:
+                    key, attribution = shopper_key(each.click.user, each.click.arm), self._attribution(home)
+                    attribution.credit_user(key, each.deed, each.parcel.arrived_ms, self.counts)
                 else:
                     self._clicks.append(each)
                     self._click_shards.append(home)
@@ -157,6 +164,13 @@ class Engine:
         return Arrivals.unpacked(
             self.deciders.kind, topic, [parcels[row] for row in rows.tolist()], shards[rows], now_ms
         )
+
+    def hear(self, note: Note, shard: int) -> None:
+        """Take in what another shard, or this one, has written to its relay."""
+        self._attribution(shard).hear(note, self.counts)
+
+    def _attribution(self, shard: int) -> Attribution:
+        return self.joiner.joins[shard].attribution
 
     def visits(self, impressions: Arrivals[Impression], now_ms: int) -> list[Visits]:
         """One for each placement. If any are `stranded`, read the arms topic to its end before deciding."""
@@ -243,8 +257,10 @@ class Engine:
             taught += [(decider.settings.placement, each) for each in teaching.opened(table, deciders.names)]
         taught += [("", Forget(*span)) for span in sorted(self._mistaught)]
         deciders.advance(0)
+        attributions = {shard: join.attribution for shard, join in joiner.joins.items()}
+        final_ms = rewarding.final_ms(self.settings.rewards, attributions)
         progress = Progress(
-            list(joiner.joins), self.layout.shards, deciders.main.pool.passed, deciders.clock_ms
+            list(joiner.joins), self.layout.shards, deciders.main.pool.passed, deciders.clock_ms, final_ms
         )
         if progress != self._reported and joiner.joins:
             taught.append(("", progress))
@@ -264,8 +280,25 @@ class Engine:
         ]
         self.counts["outcomes_overflow"] += sum(table.size for _, table in shed)
         self._abandoned, self._mistaught, self._recount, self._reported = {}, set(), False, progress
+        for shard, table in closed:
+            attributions[shard].close(table, partial(rewarding.outcomes, deciders))
         outcomes = self._outcomes(closed, taught) if closed else iter(())
-        return chain(outcomes, [lessons.addressed(taught)] if taught else [], self.dead_letters())
+        # 4. Correct the outcomes of earlier ticks, and store what has changed of the clicked slots.
+        corrections = self._corrections(attributions, taught)
+        joined_ms = min(impressions.wall_ms, clicks.wall_ms)
+        stored = rewarding.store(self.settings.rewards, attributions, joined_ms, self.counts)
+        addressed = [lessons.addressed(taught)] if taught else []
+        return chain(outcomes, corrections, stored, addressed, self.dead_letters())
+
+    def _corrections(self, attributions: rewarding.ByShard, taught: list[Addressed]) -> list[Outgoing]:
+        """Adds their lessons to `taught`."""
+        if not (revisions := [each for own in attributions.values() for each in own.revisions()]):
+            return []
+        self.counts["corrections"] += len(revisions)
+        for decider, table, before in rewarding.revised(self.deciders, revisions):
+            own = teaching.corrected(table, before, self.deciders.names, self._examiner(decider))
+            taught += [(decider.settings.placement, each) for each in own]
+        return [rewarding.corrections(revisions)]
 
     def _outcomes(self, closed: Closed, taught: list[Addressed]) -> Iterator[Outgoing]:
         """Adds their lessons to `taught`. The JSON is written as it is taken, to keep it in the cache."""
@@ -285,14 +318,15 @@ class Engine:
         clicks = Arrivals.unpacked(
             click_kind(self.settings.rewards), self.settings.kafka.topic("clicks"), parcels, shards, now_ms
         )
+        deeds = rewarding.deeds(self.settings.rewards, clicks, self.counts)
         self._rejected += clicks.rejected
         columns = clicks.names, clicks.ts.tolist(), offsets[clicks.rows].tolist(), clicks.events
-        waiting = map(Waiting, *columns, map(parcels.__getitem__, clicks.rows.tolist()), strict=True)
+        waiting = map(Waiting, *columns, map(parcels.__getitem__, clicks.rows.tolist()), deeds, strict=True)
         return list(waiting), shards[clicks.rows].tolist()
 
     def _refuse(self, armless: list[Waiting]) -> None:
         topic = self.settings.kafka.topic("clicks")
-        for *_, parcel in armless:
+        for parcel in (each.parcel for each in armless):
             self._rejected.append(
                 Rejected(topic, parcel.partition, parcel.offset, parcel.key, parcel.value, _ARMLESS)
             )

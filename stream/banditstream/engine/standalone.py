@@ -64,10 +64,17 @@ class Standalone:
                 continue
             relayed = unkeyed("relay", each.values, self._relayed)
             self._relayed += len(each.values)
-            parcels = [parcel for parcel in relay.decode(relayed) if isinstance(parcel, relay.Parcel)]
-            self.engine.unpack(parcels, relayed.partitions, relayed.offsets, now_ms)
+            messages = relay.decode(relayed)
+            for note in (each for each in messages if isinstance(each, relay.Note)):
+                self.engine.hear(note, 0)
+            if parcels := [parcel for parcel in messages if isinstance(parcel, relay.Parcel)]:
+                self.engine.unpack(parcels, relayed.partitions, relayed.offsets, now_ms)
 
     def tick(self, impressions: Horizon, clicks: Horizon, limit: int) -> Iterator[Outgoing]:
+        relayed = None
+        while self.engine.settings.rewards.events and relayed != self._relayed:  # before any window closes
+            relayed = self._relayed
+            yield from self._learning(self.engine.tick(impressions, clicks, 0))
         yield from self._learning(self.engine.tick(impressions, clicks, limit))
         self._learners.read(self._learners.fold(self.deciders.clock_ms), {}, 0)
         self.journal.models.forget_changes()
@@ -76,9 +83,9 @@ class Standalone:
         return self.journal.model()
 
     def _learning(self, outgoing: Iterable[Outgoing]) -> Iterator[Outgoing]:
-        for each in outgoing:
+        for each in self.relaying(outgoing, 0):
             if each.role == "lessons":
                 taught = lessons.decode(unkeyed("lessons", each.values))
                 self._learners.read([*zip((str(key or "") for key in each.keys), taught, strict=True)], {}, 0)
-            else:
+            elif each.role != "ledger":
                 yield each

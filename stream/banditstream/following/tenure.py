@@ -62,10 +62,11 @@ class Tenure:
     def keep_daily(self, now_ms: int) -> None:
         """Set the statistics aside once a day, and give up the rules that no longer concern any lesson."""
         settings = self._replica.settings
+        span_ms = settings.join.open_ms + settings.rewards.attribution_ms
         for knowledge in self._models.each.values():
             if not knowledge.kept or knowledge.kept[-1].time_ms + KEEP_EVERY_MS <= now_ms:
                 self._keep(knowledge, knowledge.cells, knowledge.lessons_next, now_ms, now_ms)
-                before_ms = self._reach(knowledge)[0].time_ms - KEEP_EVERY_MS - settings.join.open_ms
+                before_ms = self._reach(knowledge)[0].time_ms - KEEP_EVERY_MS - span_ms
                 knowledge.rules = [rule for rule in knowledge.rules if rule.until_ms >= before_ms]
 
     def _reach(self, knowledge: Knowledge) -> list[Kept]:

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from banditstream.arrays import Ints, Mask
+from banditstream.formats.ledger import Deed, Place, Touch
 from banditstream.formats.records import Records, check_version, decode_own
 
 VERSION = 2
@@ -30,6 +31,29 @@ class ImpressionParcel(Parcel, tag=f"impression/{VERSION}", gc=False):
 
 class ClickParcel(Parcel, tag=f"click/{VERSION}", gc=False):
     pass
+
+
+class Touched(Struct, array_like=True, tag=f"touched/{VERSION}", gc=False):
+    """For the shard of a user and an arm: the user has clicked it."""
+
+    shopper: bytes
+    touch: Touch
+
+
+class Credit(Struct, array_like=True, tag=f"credit/{VERSION}", gc=False):
+    """From that shard: an event that belongs to this slot, or no longer does."""
+
+    place: Place
+    deed: Deed
+    taken_back: bool = False
+
+
+class Tide(Struct, array_like=True, tag=f"tide/{VERSION}", gc=False):
+    """A shard has sent each `Touched` for what Kafka held at one time, and each `Credit` for the other."""
+
+    shard: int
+    joined_ms: int
+    assigned_ms: int
 
 
 class Vote(Struct, array_like=True, tag=f"vote/{VERSION}"):
@@ -66,6 +90,7 @@ class Checkpoint(Struct, array_like=True, tag=f"checkpoint/{VERSION}"):
     skew_ms: int
     outages: list[tuple[int, int]] = []  # when rewards could not be stored, while that concerns any window
     taught_ms: int = 0  # the latest `ts` of a logged decision that has taught the model
+    ledger: int = 0  # the serial of the latest seal in its partition of the ledger
 
 
 class InputMark(Struct, frozen=True):
@@ -88,7 +113,8 @@ class _Versioned(Struct):
     v: int
 
 
-Message = ImpressionParcel | ClickParcel | Vote | Checkpoint
+Note = Touched | Credit | Tide
+Message = ImpressionParcel | ClickParcel | Note | Vote | Checkpoint
 encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Message).decode
 

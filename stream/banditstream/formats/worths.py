@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from banditstream.errors import InputError
 from banditstream.formats.events import Click, PlainClick, Reward, decode
+from banditstream.formats.ledger import Deed, deed_of
 from banditstream.settings.rewards import Rewards
 
 UNNAMED = "click"  # the event of a record that names none
@@ -31,20 +32,26 @@ def is_reward(click: Click) -> bool:
     return not (click.activate or click.shown is False or click.chosen_again is not None or click.outage)
 
 
-def worth(rewards: Rewards, click: Click, value: bytes) -> float | None:
-    """Of a reward that was decoded from `value`. None if the settings lack its event. Raises `InputError`."""
-    if not isinstance(rule := _rule(rewards, click), str):
-        return rule
-    amount = _amount(rule, click, value)
-    return -abs(amount) if rule.startswith("-") else amount
+def is_unknown(rewards: Rewards, click: Click) -> bool:
+    """Whether it is an event that [rewards] does not name."""
+    return is_reward(click) and _rule(rewards, click) is None
+
+
+def deed_in(rewards: Rewards, click: Click, value: bytes, ts: int) -> Deed:
+    """A known event, which was decoded from `value`. Raises `InputError`."""
+    if isinstance(worth := _rule(rewards, click), str):
+        amount = _amount(worth, click, value)
+        worth = -abs(amount) if worth.startswith("-") else amount
+    return deed_of(click.event or UNNAMED, click.event_id, ts, float(worth or 0))
 
 
 def _rule(rewards: Rewards, click: Click) -> float | str | None:
     if not rewards.events:
         return None
-    if click.event:
-        return rewards.events.get(click.event)
-    return rewards.events.get(UNNAMED, 0.0) if click.reward is None else click.reward
+    if not click.event and click.reward is not None:
+        return click.reward
+    event = click.event or UNNAMED
+    return rewards.events.get(event, 0.0 if event == UNNAMED else None)
 
 
 def _amount(rule: str, click: Click, value: bytes) -> float:

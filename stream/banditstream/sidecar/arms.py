@@ -13,7 +13,7 @@ from banditstream.formats.text import hash_ids
 from banditstream.kernel_cache import CACHE
 from banditstream.sidecar.decode import Columns
 from banditstream.sidecar.stored import Stored
-from banditstream.sidecar.visits import REWARD, SHOWN, Split, share_against
+from banditstream.sidecar.visits import REWARD, SHOWN, Split, Visits, share_against
 
 KEPT_ARMS = 100_000
 CROWDED_ARMS = 120_000  # time to ask which arms are retired, and to make room
@@ -48,7 +48,7 @@ class ArmTable(Stored):
 
     def add(self, columns: Columns, trust: Floats) -> Ints:
         """Count the arms shown. Returns the row of each slot."""
-        visits, keys = columns.visits, hash_ids(columns.arms, 0) | np.uint64(1)
+        visits, keys = columns.visits, _keys(columns)
         rows = self._rows(keys)
         if (rows < 0).any():
             self.append(np.unique(keys[rows < 0]))
@@ -59,12 +59,22 @@ class ArmTable(Stored):
             for row, arm in zip(unnamed.tolist(), ids, strict=True):
                 self.ids[row] = str(arm)
             self.named[unnamed] = True
-        weights = np.array([arm_weights(split) for split in visits.splits])
-        sides = np.where(visits.buckets == HOLDOUT, BASE, np.where(visits.buckets <= DEPLOY, LIFTED, -1))
-        trust = trust * weights[visits.split_of, sides]
+        sides, trust = _sides(visits, trust)
         _add(self.totals, self.sums, rows, visits.users, sides, trust, visits.slots, columns.slot_rewards)
         self.last_ms[rows] = columns.ts.max()
         return rows
+
+    def correct(self, gains: Columns, trust: Floats) -> None:
+        """Add to the rewards of slots that have been counted."""
+        visits, rows = gains.visits, self._rows(_keys(gains))
+        (sides, trust), of = _sides(visits, trust), np.repeat(np.arange(len(trust)), visits.slots)
+        for slot in np.flatnonzero((sides[of] >= 0) & (gains.slot_rewards != 0)).tolist():
+            row, visit, gain = rows[slot], of[slot], gains.slot_rewards[slot]
+            (self.dropped if row < 0 else self.totals[row])[sides[visit], REWARD] += gain
+            if row >= 0:
+                self.sums[row, sides[visit], visits.users.item(visit) % _GROUPS, REWARD] += (
+                    trust[visit] * gain
+                )
 
     def append(self, keys: Hashes) -> None:
         first, last = len(self.ids), len(self.ids) + len(keys)
@@ -102,6 +112,17 @@ class ArmTable(Stored):
             self._index = np.full(4 << len(self.keys).bit_length(), -1)
             _insert(self._index, self.keys, 0, len(self.ids))
         return _find(self._index, self.keys, keys)
+
+
+def _keys(columns: Columns) -> Hashes:
+    return hash_ids(columns.arms, 0) | np.uint64(1)
+
+
+def _sides(visits: Visits, trust: Floats) -> tuple[Ints, Floats]:
+    """Each visit's side, or -1, and its weight there."""
+    weights = np.array([arm_weights(split) for split in visits.splits])
+    sides = np.where(visits.buckets == HOLDOUT, BASE, np.where(visits.buckets <= DEPLOY, LIFTED, -1))
+    return sides, trust * weights[visits.split_of, sides]
 
 
 @njit(cache=CACHE)

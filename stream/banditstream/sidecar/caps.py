@@ -20,6 +20,7 @@ _LEAST_EXCESS = 50
 _REWARD_DECILES = 10
 _RECENT_VISITS = 500_000
 _NAMED = 5
+_ROUNDING = 1e-9
 
 
 def cells_of(visits: Visits) -> Ints:
@@ -60,12 +61,22 @@ class RecentCells(Stored):
 
     def trust(self, visits: Visits) -> Floats:
         cells = cells_of(visits)
+        if visits.before is not None:
+            return self._retrust(cells, np.abs(visits.rewards) - np.abs(visits.before))
         if self.pooled[:, SHOWN].sum() > _RECENT_VISITS:
             self.pooled /= 2
             self.pooled[self.pooled[:, SHOWN] < 0.1] = 0
         self.pooled[:, SHOWN] += np.bincount(cells, minlength=CELLS)
         self.pooled[:, REWARD] += np.bincount(cells, np.abs(visits.rewards), CELLS)
         return weights(self.pooled)[cells]
+
+    def _retrust(self, cells: Ints, growth: Floats) -> Floats:
+        """A refund is weighed while its purchase still counts, so that the two cancel."""
+        self.pooled[:, REWARD] += np.bincount(cells, np.maximum(growth, 0), CELLS)
+        trust = weights(self.pooled)[cells]
+        shrunk = self.pooled[:, REWARD] + np.bincount(cells, np.minimum(growth, 0), CELLS)
+        self.pooled[:, REWARD] = np.where(shrunk > _ROUNDING * self.pooled[:, REWARD], shrunk, 0)
+        return trust
 
 
 class LargestRewards(Stored):
@@ -76,6 +87,10 @@ class LargestRewards(Stored):
 
     def add(self, visits: Visits) -> None:
         sizes = np.abs(visits.rewards)
+        if visits.before is not None:  # only the last correction of each is its reward now
+            last = {name: row for row, name in enumerate(visits.names)}
+            self.found = [each for each in self.found if each["id"] not in last]
+            sizes *= np.isin(np.arange(len(sizes)), [*last.values()])
         rows = np.flatnonzero(sizes > (abs(self.found[-1]["reward"]) if len(self.found) == _NAMED else 0))
         self.keep(
             [

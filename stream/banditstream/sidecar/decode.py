@@ -1,15 +1,17 @@
 """Outcome records to columns, a whole batch at a time. Bad records are found by halving it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain, compress
 from operator import length_hint, not_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
-from banditstream.arrays import Floats, Hashes, Ints
+from banditstream.arrays import Floats, Hashes, Ints, Mask
 from banditstream.errors import InputError
+from banditstream.formats.corrections import Correction, is_correction
 from banditstream.formats.decisions import BUCKETS, SHADOW, part_of_decision
 from banditstream.formats.events import parse_time
 from banditstream.formats.text import Text, json_column
@@ -27,11 +29,13 @@ _NEEDED = ("id", "user", "ts", "placement", "bucket", "arms", "rewards", "not_sh
 _LIVE = part_of_decision(*_NEEDED, raw=("split",))
 _SHADOW = part_of_decision(*_NEEDED, "propensities", "would_choose", raw=("split",))
 _DECODERS = {kind: msgspec.json.Decoder(kind).decode for kind in (_LIVE, _SHADOW)}
+_decode_correction = msgspec.json.Decoder(Correction[_SHADOW]).decode  # type: ignore[valid-type]
 _decode_split = msgspec.json.Decoder(part_of_decision("split").__annotations__["split"]).decode
 _CODES = {name: code for code, name in enumerate(BUCKETS)}
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError, InputError)
 _LEAST_PROPENSITY = 1e-12
 _Fields = dict[str, list[Any]]
+_Read = TypeVar("_Read")
 
 
 class Columns(NamedTuple):
@@ -43,6 +47,13 @@ class Columns(NamedTuple):
     slot_rewards: Floats
     places: Ints  # each slot's number in its slate, where some may not have been shown
 
+    def take(self, wanted: Mask) -> "Columns":
+        rows, slots = np.flatnonzero(wanted), np.flatnonzero(np.repeat(wanted, self.visits.slots))
+        visits = self.visits.take(wanted)
+        return Columns(
+            visits, self.ts[rows], self.arms.take(slots), self.slot_rewards[slots], self.places[slots]
+        )
+
 
 class Part(NamedTuple):
     """The outcomes of one placement, which is `""` for those that name none."""
@@ -52,6 +63,14 @@ class Part(NamedTuple):
     columns: Columns | None
 
 
+class Change(NamedTuple):
+    """The same outcomes of one placement, as they were counted and as they have been corrected."""
+
+    placement: str
+    before: Columns
+    after: Columns
+
+
 class Decoder(NamedTuple):
     """A record whose `ts` is outside the two times is unreadable. `split` serves records that have none."""
 
@@ -59,30 +78,38 @@ class Decoder(NamedTuple):
     latest_ms: int
     split: Split | None
 
-    def decode(self, values: Sequence[bytes | None]) -> tuple[list[Part], list[str]]:
-        """The parts, and a cause for each unreadable record. Never raises."""
+    def decode(self, values: Sequence[bytes | None]) -> tuple[list[Part], list[Change], list[str]]:
+        """The outcomes, the corrections, and a cause for each unreadable record. Never raises."""
         try:
-            return self._parts(values, _LIVE), []
+            return self._parts(values, _LIVE), [], []
         except _UNREADABLE:
-            causes = self._causes(values)
-        return self._parts(list(compress(values, map(not_, causes))), _SHADOW), list(filter(None, causes))
-
-    def _causes(self, values: Sequence[bytes | None]) -> list[str | None]:
-        try:
-            self._parts(values, _SHADOW)  # the stricter kind, so that what passes alone passes among others
-        except _UNREADABLE as error:
-            half = len(values) // 2
-            return self._causes(values[:half]) + self._causes(values[half:]) if half else [str(error)]
-        return [None] * len(values)
+            correcting = [bool(value and is_correction(value)) for value in values]
+        outcomes = list(compress(values, map(not_, correcting)))
+        parts, causes = _readable(partial(self._parts, kind=_SHADOW), outcomes)
+        changes, more = _readable(self._changes, list(compress(values, correcting)))
+        return parts, changes, causes + more
 
     def _parts(self, values: Sequence[Any], kind: Any) -> list[Part]:
         if not values:
             return []
         if not all(values):
             raise InputError("the value is null or empty")
-        fields = _fields(values, _SHADOW if b'"would_choose"' in values[0] else kind)
+        kind = _SHADOW if b'"would_choose"' in values[0] else kind
+        fields = _fields(map(_DECODERS[kind], values), kind)
         if "would_choose" not in fields and "shadow" in set(fields["bucket"]):
-            fields = _fields(values, _SHADOW)
+            fields = _fields(map(_DECODERS[_SHADOW], values), _SHADOW)
+        return self._by_placement(fields)
+
+    def _changes(self, values: Sequence[Any]) -> list[Change]:
+        if not (records := list(map(_decode_correction, values))):
+            return []
+        fields = _fields([each.corrects for each in records], _SHADOW)
+        before = self._by_placement(fields | {"rewards": [each.rewards_before for each in records]})
+        after = self._by_placement(fields | {"rewards": [each.rewards_after for each in records]})
+        pairs = zip(before, after, strict=True)
+        return [Change(a.placement, a.columns, b.columns) for a, b in pairs if a.columns and b.columns]
+
+    def _by_placement(self, fields: _Fields) -> list[Part]:
         placements, which = _distinct(fields["placement"])
         if len(placements) == 1:
             return [self._part(placements[0], fields)]
@@ -131,8 +158,27 @@ class Decoder(NamedTuple):
         return Columns(visits, ts, arms, slot_rewards, places)
 
 
-def _fields(values: Sequence[bytes], kind: Any) -> _Fields:
-    cells = list(chain.from_iterable(map(msgspec.structs.astuple, map(_DECODERS[kind], values))))
+def _readable(read: Callable[[Sequence[Any]], _Read], values: Sequence[Any]) -> tuple[_Read, list[str]]:
+    """What `read` makes of the values that it can read, and a cause for each of the others."""
+    try:
+        return read(values), []
+    except _UNREADABLE:
+        causes = _causes(read, values)
+    return read(list(compress(values, map(not_, causes)))), list(filter(None, causes))
+
+
+def _causes(read: Callable[[Sequence[Any]], object], values: Sequence[Any]) -> list[str | None]:
+    """What passes alone must pass among others."""
+    try:
+        read(values)
+    except _UNREADABLE as error:
+        half = len(values) // 2
+        return _causes(read, values[:half]) + _causes(read, values[half:]) if half else [str(error)]
+    return [None] * len(values)
+
+
+def _fields(records: Iterable[Any], kind: Any) -> _Fields:
+    cells = list(chain.from_iterable(map(msgspec.structs.astuple, records)))
     names = kind.__struct_fields__
     return {name: cells[first :: len(names)] for first, name in enumerate(names)}
 

@@ -17,7 +17,7 @@ from banditstream.sidecar.relative import RelativeCtr
 from banditstream.sidecar.silence import ClickSilence, Exclusions
 from banditstream.sidecar.stored import Stored
 from banditstream.sidecar.timeline import Timeline
-from banditstream.sidecar.visits import REWARD, SHOWN, entries
+from banditstream.sidecar.visits import REWARD, SHOWN, changed_entries, entries
 
 _MAX_SLOTS = 32  # later slots are counted with the last
 
@@ -45,10 +45,24 @@ class Placement(Stored):
         added, trust = entries(visits), self.recent.trust(visits)
         self.lift.count(visits, added, columns.slot_rewards, columns.ts)
         self.silence.add(visits, columns.ts)
-        _add_slots(self.slots, visits.buckets, visits.slots, columns.places, columns.slot_rewards)
+        _add_slots(self.slots, visits.buckets, visits.slots, columns.places, columns.slot_rewards, 1.0)
         self.timeline.add(columns, added, trust, self.arms, self.arms.add(columns, trust))
         if len(self.arms.ids) > MAX_ARMS:
             self.arms.make_room({})
+
+    def correct(self, before: Columns, after: Columns) -> None:
+        """Count other rewards for outcomes that have been counted. Earlier ones are passed over."""
+        if (earlier := after.ts < self.timeline.clock.oldest).any():  # it began to count after them
+            if earlier.all():
+                return
+            before, after = before.take(~earlier), after.take(~earlier)
+        visits = after.visits._replace(before=before.visits.rewards)
+        added, trust = changed_entries(before.visits, visits), self.recent.trust(visits)
+        gains = after.slot_rewards - before.slot_rewards
+        self.lift.count(visits, added, after.slot_rewards, after.ts)
+        _add_slots(self.slots, visits.buckets, visits.slots, after.places, gains, 0.0)
+        self.arms.correct(after._replace(slot_rewards=gains), trust)
+        self.timeline.correct(visits, added, after.ts, trust)
 
     def report(self) -> dict[str, Any]:
         """`RelativeCtr`'s report, with slots, windows, charts and what was left out."""
@@ -71,10 +85,10 @@ class Placement(Stored):
 
 
 @njit(cache=CACHE)
-def _add_slots(sums: Floats, buckets: Ints, slots: Ints, places: Ints, rewards: Floats) -> None:
+def _add_slots(sums: Floats, buckets: Ints, slots: Ints, places: Ints, rewards: Floats, shown: float) -> None:
     first = 0
     for row in range(len(buckets)):
         for slot in range(first, first + slots[row]):
-            sums[buckets[row], min(places[slot], _MAX_SLOTS - 1), SHOWN] += 1
+            sums[buckets[row], min(places[slot], _MAX_SLOTS - 1), SHOWN] += shown
             sums[buckets[row], min(places[slot], _MAX_SLOTS - 1), REWARD] += rewards[slot]
         first += slots[row]

@@ -93,8 +93,9 @@ class RelativeCtr(Stored):
     def count(self, visits: Visits, added: Entries, slot_rewards: Floats, times: Ints | None = None) -> None:
         size = len(visits.users)
         add(self.totals[None], self.cells[None], np.zeros(size, np.int64), visits, added, np.ones(size))
-        note_users(self.sketches, visits.buckets, visits.users)
-        self.split_check.add(visits, times)
+        if visits.before is None:
+            note_users(self.sketches, visits.buckets, visits.users)
+            self.split_check.add(visits, times)
         self.largest.add(visits)
         self.only_clicks = self.only_clicks and bool(((slot_rewards == 0) | (slot_rewards == 1)).all())
 

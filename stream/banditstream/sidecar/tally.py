@@ -27,12 +27,12 @@ class Tally:
         self.placements = {"": Placement()}
 
     def add(self, values: Sequence[bytes | None], now_ms: int | None = None) -> list[str]:
-        """Count outcome records. Returns a cause for each that was unreadable; those are only counted.
+        """Count outcomes and their corrections. Returns a cause for each record that was unreadable.
 
         With `now_ms`, a time that is in seconds or over a day ahead is unreadable.
         """
         limits = (0, END_OF_TIME_MS) if now_ms is None else (EARLIEST_MS, now_ms + MAX_AHEAD_MS)
-        parts, unreadable = Decoder(*limits, self.shares).decode(values)
+        parts, changes, unreadable = Decoder(*limits, self.shares).decode(values)
         self.placements[""].exclusions.add(["unreadable"] * len(unreadable))
         for name, excluded, columns in parts:
             if name not in self.placements:
@@ -43,6 +43,9 @@ class Tally:
             placement.intake_ms = now_ms
             if columns:
                 placement.add(columns, now_ms)
+        for name, before, after in changes:  # each follows its outcome, in the same partition
+            if counted := self.placements.get(name) or self.placements.get(OTHER_PLACEMENTS):
+                counted.correct(before, after)
         return unreadable
 
     def report(self, placement: str = "", arms: ArmQuery | None = None) -> dict[str, Any]:

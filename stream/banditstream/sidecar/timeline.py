@@ -12,7 +12,7 @@ from banditstream.sidecar.decode import Columns
 from banditstream.sidecar.figures import compare
 from banditstream.sidecar.periods import COLUMNS, Periods
 from banditstream.sidecar.stored import Stored
-from banditstream.sidecar.visits import Entries, Split
+from banditstream.sidecar.visits import Entries, Split, Visits
 
 RANGES = ("hour", "day", "week", "all")
 _MINUTE_MS, _HOUR_MS = 60_000, 3_600_000
@@ -43,6 +43,12 @@ class Timeline(Stored):
         for periods in self.ranges.values():
             periods.cover(self.clock.oldest, self.clock.newest)
             periods.add(visits, added, columns.ts, trust, places)
+
+    def correct(self, visits: Visits, added: Entries, ts: Ints, trust: Floats) -> None:
+        """In the periods of their impressions, where those are still kept."""
+        unchosen = np.full(visits.slots.sum(), -1)
+        for periods in self.ranges.values():
+            periods.add(visits, added, np.minimum(ts, self.clock.newest), trust, unchosen)
 
     def _follow(self, table: ArmTable, rows: Ints) -> None:
         """Give columns to the arms that are chosen most."""

@@ -7,12 +7,13 @@ every period, so a change of the split biases nothing, and a period that lacks o
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
-from banditstream.arrays import Floats, Hashes, Ints
+from banditstream.arrays import Floats, Hashes, Ints, Mask
 from banditstream.errors import InputError
 from banditstream.formats.decisions import BUCKETS, CONTROL, DEPLOY, HOLDOUT, LEARN
 from banditstream.formats.text import Text, hash_ids
@@ -54,6 +55,16 @@ class Visits(NamedTuple):
     splits: Sequence[Split | None]
     split_of: Ints  # into `splits`
     estimates: Estimates | None = None
+    before: Floats | None = None  # in a correction: the rewards with which they were counted
+
+    def take(self, wanted: Mask) -> "Visits":
+        if estimates := self.estimates:
+            kept, rows = wanted[estimates.rows], (wanted.cumsum() - 1)[estimates.rows]
+            estimates = Estimates(rows[kept], estimates.weights[kept], estimates.rewards[kept])
+        columns = self.users[wanted], self.buckets[wanted], self.rewards[wanted], self.slots[wanted]
+        return Visits(
+            *columns, list(compress(self.names, wanted)), self.splits, self.split_of[wanted], estimates
+        )
 
 
 class Entries(NamedTuple):
@@ -116,13 +127,21 @@ def entries(visits: Visits) -> Entries:
     return Entries._make(map(np.concatenate, zip(columns, model, shown, strict=True)))
 
 
+def changed_entries(before: Visits, after: Visits) -> Entries:
+    """What takes the sides from the one to the other."""
+    old, new = entries(before), entries(after)
+    return new._replace(shown=np.zeros(len(new.shown)), rewards=new.rewards - old.rewards)
+
+
 def add(totals: Floats, sums: Floats, periods: Ints, visits: Visits, added: Entries, trust: Floats) -> None:
     """Add to totals (periods, buckets, 5) and to sums (periods, groups, sides, 2).
 
     `trust` scales each visit's entries. The number of groups is a power of two. A visit whose period is
     negative is skipped.
     """
-    _add_totals(totals, periods, visits.buckets, visits.rewards, visits.slots)
+    _add_totals(totals, periods, visits.buckets, visits.rewards, visits.slots, 1.0)
+    if visits.before is not None:
+        _add_totals(totals, periods, visits.buckets, visits.before, visits.slots, -1.0)
     _add_entries(sums, periods, visits.users, trust, *added)
 
 
@@ -146,15 +165,17 @@ def _entries(
 
 
 @njit(cache=CACHE)
-def _add_totals(totals: Floats, periods: Ints, buckets: Ints, rewards: Floats, slots: Ints) -> None:
+def _add_totals(
+    totals: Floats, periods: Ints, buckets: Ints, rewards: Floats, slots: Ints, sign: float
+) -> None:
     for row in range(len(buckets)):
         period, bucket = periods[row], buckets[row]
         if period >= 0:
-            totals[period, bucket, SHOWN] += 1
-            totals[period, bucket, REWARD] += rewards[row]
-            totals[period, bucket, SHOWINGS] += slots[row]
-            totals[period, bucket, REWARDED] += rewards[row] != 0
-            totals[period, bucket, KNOWN] += 1
+            totals[period, bucket, SHOWN] += sign
+            totals[period, bucket, REWARD] += sign * rewards[row]
+            totals[period, bucket, SHOWINGS] += sign * slots[row]
+            totals[period, bucket, REWARDED] += sign * (rewards[row] != 0)
+            totals[period, bucket, KNOWN] += sign
 
 
 @njit(cache=CACHE)

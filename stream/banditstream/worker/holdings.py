@@ -68,7 +68,7 @@ class Holdings:
             inputs = {
                 topic(role): {each: positions[role][each] for each in claim.starts[role]} for role in INPUTS
             }
-            state = join.changes, inputs, asks, engine.layout
+            state = join.changes, join.attribution.serial, inputs, asks, engine.layout
             if state == claim.written and now_ms < claim.written_ms + _IDLE_MS:
                 continue
             claim.written, claim.written_ms = state, now_ms
@@ -88,6 +88,7 @@ class Holdings:
                 engine.skew.ms,
                 join.outages,
                 join.taught_ms,
+                join.attribution.serial,
             )
             shards.append(shard)
             values.append(relay.encode(checkpoint))

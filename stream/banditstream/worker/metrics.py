@@ -38,6 +38,11 @@ COUNTERS = {
     "clicks_orphan": "Clicks whose impression never came",
     "clicks_wrong_arm": "Clicks that named an arm which was not shown",
     "clicks_without_arm": "Clicks on a slate that named no arm",
+    "clicks_unknown_event": "Events of a type that [rewards] does not name",
+    "clicks_by_user": "Events that named a user and an arm, and no impression",
+    "clicks_refused": "Events past the most that one decision, or one user and arm, may have",
+    "corrections": "Corrections of outcomes committed",
+    "ledger_overflow": "Clicks forgotten early because rewards.max_memory_mb was reached",
     "dead_letters": "Dead letters committed",
     "restores_after_failure": "Failures after which the state was rebuilt from Kafka",
     "losses_accepted": "Gaps passed over because of --accept-loss",
@@ -52,6 +57,7 @@ _GAUGES = {
     "open_window_bytes": "Memory held by open windows",
     "backpressure": "1 while a backlog of impressions waits because join.max_memory_mb is reached",
     "held_clicks": "Clicks that await their impressions",
+    "ledger_bytes": "Memory held by clicked slots that still take events",
     "model_outcomes": "Outcomes that the whole group has learned from",
     "model_age_seconds": "Time since this worker's model last took in an outcome",
     "clicks_behind_seconds": "Time since every clicks partition was last read to its end",
@@ -118,6 +124,7 @@ class Status(Collector):
             open_window_bytes=joiner.nbytes,
             backpressure=joiner.needs_ms(now_ms) > 0,
             held_clicks=joiner.held_clicks,
+            ledger_bytes=sum(join.attribution.ledger.nbytes for join in joiner.joins.values()),
             model_outcomes=self._keeper.learned,
         )
 

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from banditstream.arrays import Ints, groups
 from banditstream.engine.decisions import SEQ, Decisions
 from banditstream.engine.pipeline import Engine
+from banditstream.errors import ClusterError
 from banditstream.following.replica import Lost
 from banditstream.formats import decisions, relay, version1
+from banditstream.formats.ledger import SEAL, Seal, decode_seal
 from banditstream.formats.records import Records, check_version, decode_own
 from banditstream.formats.relay import Bookmark, Checkpoint, ClickParcel, InputMark, read_mark
 from banditstream.kafka.ports import Interrupted
@@ -37,6 +39,13 @@ class _Plan:
     tail_known: bool = True
     clicks: dict[int, ClickParcel] = field(default_factory=dict)
     tables: list[Decisions] = field(default_factory=list)
+    ledger: dict[bytes, bytes] = field(default_factory=dict)
+    seal: Seal | None = None
+
+    @property
+    def sealed(self) -> int:
+        """The serial of the seal that its checkpoint names."""
+        return self.checkpoint.ledger if self.checkpoint else 0
 
 
 class Restore:
@@ -47,6 +56,11 @@ class Restore:
     ) -> None:
         """Waits for the group's offsets of these shards and their inputs to be final."""
         self._engine, self._waiter, self._report, self._kafka = engine, waiter, lost, engine.settings.kafka
+        if engine.settings.rewards.events and counts["ledger"] < engine.layout.shards:
+            raise ClusterError(
+                f"{self._kafka.topic('ledger')} has {counts['ledger']} partitions, and the deployment has "
+                f"{engine.layout.shards} shards: give it at least as many"
+            )
         self._partitions: dict[Role, dict[int, range]] = {
             role: {shard: range(shard, counts[role], engine.layout.shards) for shard in shards}
             for role in INPUTS
@@ -71,6 +85,9 @@ class Restore:
         old = old_checkpoints(self._waiter) if unknown else {}
         claims = {shard: self._claim(shard, plan, old.get(shard)) for shard, plan in plans.items()}
         self._read_decisions(plans, claims)
+        self._read_ledger(
+            {s: plan for s, plan in plans.items() if plan.sealed or self._engine.settings.rewards.events}
+        )
         for shard, plan in plans.items():
             self._adopt(shard, plan, claims[shard], now_ms, accepted_ms)
         return claims
@@ -210,6 +227,30 @@ class Restore:
                     shard, plan, f"{topic} has {count:,} of the {expected:,} decisions with open windows"
                 )
 
+    def _read_ledger(self, plans: dict[int, _Plan]) -> None:
+        """The topic is compacted, so this costs about as much as there are live records."""
+        if not plans:
+            return
+        ranges = self._waiter.ranges("ledger", list(plans))
+        ends = {shard: kept[-1] for shard, kept in ranges.items()}
+        for records in self._waiter.scan("ledger", {shard: kept[0] for shard, kept in ranges.items()}, ends):
+            for row, (shard, value) in enumerate(
+                zip(records.partitions.tolist(), records.values, strict=True)
+            ):
+                plan, key = plans[shard], records.key(row) or b""
+                if key == SEAL:
+                    (plan.seal,) = decode_own(records.take(np.array([row])), decode_seal)
+                    if plan.seal.serial == plan.sealed:
+                        ends.pop(shard, None)  # a dead worker's open transaction may follow: do not wait
+                elif value is None:
+                    plan.ledger.pop(key, None)
+                else:
+                    plan.ledger[key] = value
+        for shard, plan in plans.items():
+            found = (plan.seal.serial, plan.seal.records) if plan.seal else (0, 0)
+            if plan.sealed and found != (plan.sealed, len(plan.ledger)):
+                self._lost(shard, plan, f"{self._kafka.topic('ledger')} has lost records of clicked slots")
+
     def _adopt(self, shard: int, plan: _Plan, claim: Claim, now_ms: int, accepted_ms: int | None) -> None:
         engine, checkpoint = self._engine, plan.checkpoint
         engine.adopt(shard, max([claim.bookmark.tail, *(t.numbers.item(-1, SEQ) + 1 for t in plan.tables)]))
@@ -220,6 +261,11 @@ class Restore:
         while plan.tables:
             reported_to = checkpoint.bookmark.tail if checkpoint and not plan.damaged else 0
             engine.joiner.reopen(shard, plan.tables.pop(0), reported_to)
+        if plan.seal or plan.sealed or plan.ledger:
+            join = engine.joiner.joins[shard]
+            join.attribution.restore(
+                plan.ledger, plan.seal, join.windows.runs(), engine.joiner.tails.item(shard)
+            )
         if checkpoint:
             engine.deciders.advance(checkpoint.clock_ms)
             engine.skew.ms, join = checkpoint.skew_ms, engine.joiner.joins[shard]

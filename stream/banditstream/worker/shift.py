@@ -29,6 +29,12 @@ _CLOSE_LIMIT = 100_000
 _CLICK_LIMIT = 50_000
 _WAIT_S, _RELAYING_WAIT_S = 0.1, 0.002  # for impressions, between two looks at the relay
 _WARN_EVERY_S = 60.0
+_OVERFLOWS = {
+    "outcomes_overflow": "open windows exceed join.max_memory_mb, so the latest close early and teach "
+    "nothing: add workers, raise the limit or shorten join.window_s",
+    "ledger_overflow": "clicked slots exceed rewards.max_memory_mb, so the oldest take no more events: "
+    "add workers, raise the limit or shorten rewards.attribution_s",
+}
 
 
 class Shift:
@@ -48,7 +54,7 @@ class Shift:
         self._settings, self._waiter, self._arms = holdings.engine.settings, waiter, arms
         self._clock, self._status = clock, status
         self.watch = Watch(self._settings.join, waiter.link, holdings, status, silence)
-        self._wait_s, self._next_tick_s, self._next_warning_s = _WAIT_S, 0.0, 0.0
+        self._wait_s, self._next_tick_s, self._warn_s = _WAIT_S, 0.0, dict.fromkeys(_OVERFLOWS, 0.0)
 
     def begin(self) -> None:
         """A shard has a checkpoint before it has a decision."""
@@ -100,12 +106,14 @@ class Shift:
     def _relayed(self, records: Records) -> list[Outgoing]:
         messages, claims = relay.decode(records), self.holdings.claims
         places = zip(messages, records.partitions.tolist(), records.offsets.tolist(), strict=True)
-        rows = [
-            row
-            for row, (message, shard, offset) in enumerate(places)
-            if type(message) is relay.ClickParcel
-            or (type(message) is relay.ImpressionParcel and offset >= claims[shard].decided_to)
-        ]
+        rows = []
+        for row, (message, shard, offset) in enumerate(places):
+            if type(message) is relay.ClickParcel or (
+                type(message) is relay.ImpressionParcel and offset >= claims[shard].decided_to
+            ):
+                rows.append(row)
+            elif isinstance(message, relay.Note):
+                self._engine.hear(message, shard)
         if not rows:
             return []
         parcels = [parcel for row in rows if isinstance(parcel := messages[row], relay.Parcel)]
@@ -171,16 +179,11 @@ class Shift:
         readers["clicks"].pause(set(owned["clicks"][crowded & ahead].tolist()))
 
     def _warn_of_overflow(self) -> None:
-        if (
-            count := self._engine.counts["outcomes_overflow"]
-        ) and self._clock.monotonic() >= self._next_warning_s:
-            self._next_warning_s = self._clock.monotonic() + _WARN_EVERY_S
-            structlog.get_logger().warning(
-                "open windows exceed join.max_memory_mb, so the latest close early and teach nothing: "
-                "add workers, raise the limit or shorten join.window_s",
-                windows=count,
-                so_far=count + self._status.counts["outcomes_overflow"],
-            )
+        for counter, warning in _OVERFLOWS.items():
+            if (count := self._engine.counts[counter]) and self._clock.monotonic() >= self._warn_s[counter]:
+                self._warn_s[counter] = self._clock.monotonic() + _WARN_EVERY_S
+                so_far = count + self._status.counts[counter]
+                structlog.get_logger().warning(warning, windows=count, so_far=so_far)
 
     def _commit(self, outgoing: Iterator[Outgoing], even_if_empty: bool = False) -> None:
         """The first record is made before the transaction begins, and without one there is none."""

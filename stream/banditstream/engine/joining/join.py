@@ -1,6 +1,7 @@
 """Joins one shard's clicks to its open windows."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from banditstream.engine.decisions import (
     UNRECORDED,
     Decisions,
 )
+from banditstream.engine.joining.attribution import Attribution
 from banditstream.engine.joining.index import Index
 from banditstream.engine.joining.outages import Span
 from banditstream.engine.joining.windows import Windows
@@ -25,6 +27,7 @@ from banditstream.engine.names import Names
 from banditstream.engine.routing.clocks import backlog_ms
 from banditstream.formats.decisions import part_of_decision
 from banditstream.formats.events import Click
+from banditstream.formats.ledger import Deed
 from banditstream.formats.relay import Parcel, in_runs
 from banditstream.formats.text import json_column
 from banditstream.settings import sections
@@ -41,11 +44,14 @@ class Waiting(NamedTuple):
     offset: int
     click: Click
     parcel: Parcel
+    deed: Deed | None  # if it is a reward, and the settings have [rewards]
 
 
 class Join:
-    def __init__(self, shard: int, settings: sections.Join, index: Index, names: Names) -> None:
-        self.shard = shard
+    def __init__(
+        self, shard: int, settings: sections.Join, index: Index, names: Names, attribution: Attribution
+    ) -> None:
+        self.shard, self.attribution = shard, attribution
         self.windows = Windows(backlog_ms(settings))
         self.held: list[Waiting] = []
         self.outages: list[Span] = []
@@ -75,22 +81,29 @@ class Join:
         seqs = self._index.find(
             json_column([each.id for each in waiting]), self.shard, self.windows.head or 0
         )
-        used, armless = [], []
-        for each, seq in zip(compress(waiting, seqs >= 0), seqs[seqs >= 0].tolist(), strict=True):
-            fate = self._credit(each.click, each.ts, *self.windows.locate(seq))
+        used, armless, unmatched, first_new = [], [], seqs < 0, len(waiting) - len(clicks)
+        due = ~unmatched
+        due[first_new:] |= np.array([each.deed is not None for each in clicks], np.bool_)  # it may be late
+        for at, seq in zip(np.flatnonzero(due).tolist(), seqs[due].tolist(), strict=True):
+            if (each := waiting[at]).deed is None:
+                fate: str | None = self._credit(each.click, each.ts, *self.windows.locate(seq))
+            elif fate := self._attribute(each, each.deed, seq):
+                unmatched[at] = False
+            else:
+                continue
             counts[f"clicks_{fate}"] += 1
             self._late.discard(each.offset)
-            if fate in _CHANGING:
+            if fate in _CHANGING and not each.deed:
                 used.append((each.offset, seq))
             elif fate == "without_arm":
                 armless.append(each)
         if used:
             self._used = np.concatenate([self._used, np.array(used, np.int64).T], axis=1)
-        if strays := list(compress(clicks, seqs[len(waiting) - len(clicks) :] < 0)):
+        if strays := list(compress(clicks, unmatched[first_new:].tolist())):
             late = list(compress(strays, self._index.was_open(json_column([each.id for each in strays]))))
             self._late.update(each.offset for each in late)
             counts["clicks_late"] += len(late)
-        self.held = untried + list(compress(waiting, (seqs < 0).tolist()))
+        self.held = untried + list(compress(waiting, unmatched.tolist()))
         return armless
 
     def anticipate(self, click: Click, ts: int) -> None:
@@ -128,17 +141,33 @@ class Join:
         table.rewards[slot] = reward
         return "joined"
 
+    def _attribute(self, waiting: Waiting, deed: Deed, seq: int) -> str | None:
+        """The fate of an event under [rewards], or None if it has no window."""
+        name, click = waiting.id, waiting.click
+        found = self.windows.locate(seq) if seq >= 0 else None
+        if found is None or self.attribution.prefers_closed(name, deed, *found):
+            return self.attribution.credit_closed(
+                name, deed, lambda outcome: _slot_among(click, outcome.arms, lambda: outcome.slot_ids)
+            )
+        table, row = found
+        if table.numbers.item(row, FLAGS) & UNRECORDED:
+            return "unrecorded"
+        if isinstance(place := self._slot(click, table, row), str):
+            return place
+        arm = self._names.ids[table.arms.item(place)]
+        return self.attribution.credit_open(name, deed, table, row, place - table.starts.item(row), arm)
+
     def _slot(self, click: Click, table: Decisions, row: int) -> int | str:
-        """The place of the slot that a click is about, or else the click's fate."""
+        """The place in the table of the slot that a click is about, or else the click's fate."""
         first, end = table.starts.item(row), table.starts.item(row + 1)
-        if click.arm is not None:
-            shown, arm = table.arms[first:end].tolist(), self._names.numbers.get(str(click.arm))
-            return first + shown.index(arm) if arm in shown else "wrong_arm"
-        if click.slot is not None:
-            fields = table.notes.between(row, row + 1).data.tobytes()
-            if named := list(map(str, _decode_notes(b"{%b}" % fields[1:]).slot_ids or ()))[: end - first]:
-                return first + named.index(str(click.slot)) if str(click.slot) in named else "wrong_arm"
-        return first if end - first == 1 else "without_arm"
+        if click.arm is None and click.slot is None and end - first == 1:
+            return first
+        slot = _slot_among(
+            click,
+            [self._names.ids[arm] for arm in table.arms[first:end].tolist()],
+            lambda: _decode_notes(b"{%b}" % table.notes.between(row, row + 1).data.tobytes()[1:]).slot_ids,
+        )
+        return slot if isinstance(slot, str) else first + slot
 
     def drop_orphans(self, ts_ms: int, arrived_ms: int, counts: Counter[str]) -> None:
         """Forget the held clicks that are dated before the first time, or came before the second."""
@@ -157,3 +186,14 @@ class Join:
     def live_clicks(self) -> Ints:
         """Offsets to read again on a restore: held clicks, and those that changed an open window."""
         return np.concatenate([self._used[0], np.array([each.offset for each in self.held], np.int64)])
+
+
+def _slot_among(
+    click: Click, arms: Sequence[int | str], slot_ids: Callable[[], Sequence[int | str] | None]
+) -> int | str:
+    """The number of the slot that a click is about, or else the click's fate."""
+    if click.arm is not None:
+        return arms.index(str(click.arm)) if str(click.arm) in arms else "wrong_arm"
+    if click.slot is not None and (named := list(map(str, slot_ids() or ()))[: len(arms)]):
+        return named.index(str(click.slot)) if str(click.slot) in named else "wrong_arm"
+    return 0 if len(arms) == 1 else "without_arm"

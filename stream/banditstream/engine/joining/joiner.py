@@ -9,6 +9,7 @@ import numpy as np
 from banditstream.arrays import Ints, groups
 from banditstream.engine.decisions import FLAGS, LOGGED, LOST, OVERFLOW, SEQ, TS, Decisions, concat
 from banditstream.engine.joining import outages
+from banditstream.engine.joining.attribution import Attribution
 from banditstream.engine.joining.index import Index
 from banditstream.engine.joining.join import Join, Waiting
 from banditstream.engine.names import Names
@@ -63,8 +64,8 @@ class Joiner:
         overdue = now_ms - oldest_ms > backlog_ms(self._settings)
         return oldest_ms + self._settings.open_ms + 2 * SKEW_MS + 1 if overdue else 0
 
-    def adopt(self, shard: int, tail: int) -> None:
-        self.joins[shard] = Join(shard, self._settings, self._index, self._names)
+    def adopt(self, shard: int, tail: int, attribution: Attribution) -> None:
+        self.joins[shard] = Join(shard, self._settings, self._index, self._names, attribution)
         self.tails[shard] = tail
 
     def reopen(self, shard: int, table: Decisions, reported_to: int) -> None:

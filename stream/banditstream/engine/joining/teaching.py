@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import astuple
 
+from banditstream.arrays import Floats
 from banditstream.engine.decisions import DECIDED, EXCLUDING, FLAGS, TS, Decisions
 from banditstream.engine.joining.examples import Examiner
 from banditstream.engine.names import Names
-from banditstream.formats.lessons import Closed, Opened, user_keys
+from banditstream.formats.lessons import Closed, Corrected, Opened, user_keys
 from banditstream.formats.packing import pack_floats, pack_ints
 from banditstream.formats.records import STOCK_BYTES
 
@@ -33,6 +35,15 @@ def closed(table: Decisions, names: Names, examiner: Examiner | None) -> list[Cl
         rewards = pack_floats(np.where(np.isnan(piece.rewards), 0.0, piece.rewards))
         counts, ts = pack_ints(piece.numbers[:, FLAGS] & EXCLUDING == 0, 1), pack_ints(piece.numbers[:, TS])
         lessons.append(Closed(*columns, rewards, counts, ts, pack_ints(user_keys(piece.users)), examples))
+    return lessons
+
+
+def corrected(table: Decisions, before: Floats, names: Names, examiner: Examiner | None) -> list[Corrected]:
+    """For closed windows whose slots had the rewards `before`."""
+    lessons, before = [], before[table.trains()[table.slot_rows]]
+    for lesson in closed(table, names, examiner):
+        own, before = np.split(before, [len(lesson.places) // 4])
+        lessons.append(Corrected(*astuple(lesson), pack_floats(own)))  # type: ignore[call-arg]
     return lessons
 
 

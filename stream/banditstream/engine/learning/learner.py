@@ -11,6 +11,8 @@ from banditstream.engine.learning.wide import WideCells
 from banditstream.engine.pool import Edits, Pool
 from banditstream.formats.lessons import (
     Awaited,
+    Closed,
+    Corrected,
     Fold,
     Forget,
     Lesson,
@@ -27,8 +29,11 @@ _LOOKS_A_MS = 50  # at waiting arms, of which an import may bring a million
 
 
 class Learner:
-    def __init__(self, knowledge: Knowledge) -> None:
-        self.knowledge = knowledge
+    """If rewards are `correctable`, an arm is folded only when none of its outcomes can change any more."""
+
+    def __init__(self, knowledge: Knowledge, correctable: bool = False) -> None:
+        self.knowledge, self._correctable = knowledge, correctable
+        self._final_ms: dict[int, int] = {}  # by shard, as in `Progress`
         self.unforgotten: list[
             Forget
         ] = []  # rules that the past has yet to be rid of. Store nothing meanwhile
@@ -51,7 +56,7 @@ class Learner:
         knowledge, pool = self.knowledge, self.knowledge.pool
         for arm, features in edits.items():
             if arm not in pool.positions:
-                knowledge.leave(arm, Left(features, pool.passed, clock_ms))
+                knowledge.leave(arm, Left(features, pool.passed, clock_ms, self._held_until_ms))
             elif not knowledge.borrows or arm in knowledge.left:
                 knowledge.leave(arm, None)
 
@@ -81,7 +86,8 @@ class Learner:
         if not knowledge.left or knowledge.pool.passed < max(passed):  # a shard may know of an arm's return
             return []
         self._next_fold_ms = now_ms + len(knowledge.left) // _LOOKS_A_MS
-        reached = min(passed), min(clocks), now_ms
+        finals = [self._final_ms.get(shard, 0) for shard in knowledge.progress if self._correctable]
+        reached = min(passed), min(clocks), min([now_ms, *finals])
         final = [
             arm
             for arm, left in knowledge.left.items()
@@ -110,6 +116,11 @@ class Learner:
                 knowledge.shards = lesson.of
                 knowledge.progress.update(dict.fromkeys(lesson.shards, (lesson.arms_passed, lesson.clock_ms)))
                 knowledge.edited_shards.update(lesson.shards)
+                self._final_ms.update(dict.fromkeys(lesson.shards, lesson.final_ms or 0))
+            case Closed() if self._correctable and not isinstance(lesson, Corrected):
+                for arm in [arm for arm, _ in lesson.cells if arm in knowledge.left]:
+                    left = knowledge.left[arm]
+                    knowledge.leave(arm, left._replace(until_ms=max(left.until_ms, self._held_until_ms)))
             case Fold():
                 self._folding = False
                 for arm in lesson.arms:
@@ -125,10 +136,17 @@ class Learner:
                 self._teacher = Teacher(knowledge.rules, knowledge.features_of)
         self.needs_snapshot |= isinstance(lesson, Recount | Seed | Forget)
 
+    @property
+    def _held_until_ms(self) -> int:
+        """What every shard's `final_ms` must reach before the outcomes so far are final."""
+        return self.knowledge.cells.standing.latest_decided_ms + 1 if self._correctable else 0
+
     def _welcome(self) -> None:
         """An arm with rows that nobody has published, as in shadow traffic, counts as one that has left."""
         knowledge = self.knowledge
         for arm in knowledge.cells.newcomers:
             if arm not in knowledge.pool.positions and arm not in knowledge.left:
-                knowledge.leave(arm, Left(knowledge.features_of(arm), knowledge.pool.passed))
+                knowledge.leave(
+                    arm, Left(knowledge.features_of(arm), knowledge.pool.passed, 0, self._held_until_ms)
+                )
         knowledge.cells.newcomers.clear()

@@ -18,7 +18,8 @@ _MOST_WARNINGS = 100
 class Learners:
     def __init__(self, models: Models) -> None:
         self.models = models
-        self.each = {name: Learner(knowledge) for name, knowledge in models.each.items()}
+        self._correctable = bool(models.pools.settings.rewards.events)
+        self.each = {name: Learner(knowledge, self._correctable) for name, knowledge in models.each.items()}
         self._refused: set[str] = set()
 
     @property
@@ -63,7 +64,7 @@ class Learners:
 
     def _of(self, placement: str) -> Learner:
         if placement not in self.each:
-            self.each[placement] = Learner(self.models.of(placement))
+            self.each[placement] = Learner(self.models.of(placement), self._correctable)
         return self.each[placement]
 
     def _admit(self, placement: str) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from banditstream.arrays import Floats, Ints, starts_of
 from banditstream.features.sparse import hash_arms
 from banditstream.formats.journal import Standing, Statistics, WeightChange
-from banditstream.formats.lessons import Closed, Opened
+from banditstream.formats.lessons import Closed, Corrected, Opened
 from banditstream.formats.packing import unpack_floats, unpack_ints
 from banditstream.model.wide.kernels import Work
 from banditstream.model.wide.rows import Showings, Sparse
@@ -37,21 +37,25 @@ class WideCells:
         cells, events = unpack_ints(lesson.places, 4), np.repeat(np.arange(len(sizes)), sizes)
         arms = hash_arms([arm for arm, _ in lesson.cells])[cells]
         self.edits += 1
-        counted = standing.open_since(decided)[events]
-        self.weights.expect(arms[counted], -1.0 if isinstance(lesson, Closed) else 1.0)
+        if not isinstance(lesson, Corrected):
+            counted = standing.open_since(decided)[events]
+            self.weights.expect(arms[counted], -1.0 if isinstance(lesson, Closed) else 1.0)
         if not isinstance(lesson, Closed):
             return
         counts, ts = np.frombuffer(lesson.counts, np.bool_), unpack_ints(lesson.ts)
         rewards = unpack_floats(lesson.rewards)
         times, used = np.minimum(ts, decided)[events], np.flatnonzero(counts[events] & np.isfinite(rewards))
-        self.advance(int(times.max()))
-        standing.count(counts, ts)
         places, rows = _unpacked(lesson, len(sizes), len(events))
         users, slots = unpack_ints(lesson.users).view(np.uint64), np.array([slot for _, slot in lesson.cells])
         contexts, features = rows.take(events[used]), rows.take(len(sizes) + used)
         shown = Showings(
             users[events[used]], contexts, arms[used], places[used], features, slots[cells[used]]
         )
+        if isinstance(lesson, Corrected):
+            self.weights.correct(shown, unpack_floats(lesson.before)[used], rewards[used], self._work)
+            return
+        self.advance(int(times.max()))
+        standing.count(counts, ts)
         self.weights.learn(shown, rewards[used], times[used], self._work)
 
     def advance(self, clock_ms: int) -> None:

@@ -1,7 +1,7 @@
 """Files of lines, plain or gzip, read in bounded memory."""
 
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -32,11 +32,11 @@ def whole_lines(path: Path) -> Iterator[memoryview]:
 
 
 def json_lines[Record](
-    path: Path, kind: type[Record], having: bytes = b""
+    path: Path, kind: type[Record], having: bytes = b"", only: Callable[[bytes], object] | None = None
 ) -> Iterator[tuple[list[int], list[Record]]]:
     """Runs of records with their line numbers. Blank lines are passed over.
 
-    So are runs without the bytes `having`, at little cost.
+    So are runs without the bytes `having`, at little cost, and lines that fail the test `only`.
     """
     decode = msgspec.json.Decoder(kind, strict=False).decode
     first = 1
@@ -47,6 +47,8 @@ def json_lines[Record](
             continue
         lines = text.splitlines()
         numbers = [number for number, line in enumerate(lines, first) if line and not line.isspace()]
+        if only:
+            numbers = [number for number in numbers if only(lines[number - first])]
         records: list[Record] = []
         try:
             # Files that were joined together keep their byte order marks.

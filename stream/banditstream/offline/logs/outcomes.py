@@ -20,6 +20,7 @@ from banditstream.formats.decisions import VERSION, Decision, candidate_ids, is_
 from banditstream.offline.logs.arm_history import ArmHistory
 from banditstream.offline.logs.batch import Batch, Pools
 from banditstream.offline.logs.catalogue import Catalogue
+from banditstream.offline.logs.corrections import FinalRewards, is_outcome
 from banditstream.offline.logs.encoding import (
     Schema,
     column_names,
@@ -40,7 +41,18 @@ _CHOICE = ("arms", "candidates", "pool", "pool_size", "would_choose")
 _Choice = part_of_decision(*_CHOICE)
 _Context = part_of_decision("context", "excluded", "stale")
 _Outcome = part_of_decision(
-    *_CHOICE, "id", "user", "ts", "context", "propensities", "rewards", "not_shown", "excluded", "stale", "v"
+    *_CHOICE,
+    "id",
+    "user",
+    "ts",
+    "context",
+    "propensities",
+    "rewards",
+    "not_shown",
+    "excluded",
+    "stale",
+    "v",
+    "seq",
 )
 
 
@@ -57,7 +69,7 @@ class OutcomesLog(Log):
         arms_files = dict.fromkeys(plain_or_gzip(path.parent, "arms.jsonl") for path in self.paths)
         self._encoder, arm_encoder = stated_encoders(options.settings)
         if self._encoder is None:
-            runs = (run for path in self.paths for _, run in json_lines(path, _Context))
+            runs = (run for path in self.paths for _, run in json_lines(path, _Context, only=is_outcome))
             contexts = ([each.context for each in run if not (each.excluded or each.stale)] for run in runs)
             self._encoder, self.schema = fitting_encoder(contexts, "context")
         self.context_dim = self._encoder.dim if self._encoder else 1
@@ -68,6 +80,7 @@ class OutcomesLog(Log):
         self._standing_oddities.update(history.oddities)
         self._catalogue = Catalogue(history.changes, self.arm_dim)
         self._numbered(self._catalogue.arms)
+        self._final = FinalRewards(self.paths)
 
         stated = options.settings and options.settings.features.candidate
         self.candidate_schema = None if stated else self._candidates_schema()
@@ -100,6 +113,7 @@ class OutcomesLog(Log):
                         f"{path}, line {lines[row]}: this outcome has format version {outcomes[row].v}, "
                         f"and this banditstream reads up to {VERSION}; upgrade it"
                     )
+                self._final.apply(outcomes)
                 kept = [not (each.excluded or each.stale) for each in outcomes]
                 if not all(kept):
                     self._oddities.update(
@@ -109,6 +123,8 @@ class OutcomesLog(Log):
                     )
                     lines, outcomes = list(compress(lines, kept)), list(compress(outcomes, kept))
                 yield from self._parts(path, lines, outcomes)
+        if strays := self._final.unapplied:
+            self._oddities["corrections left out, as their outcomes are not in the log"] = strays
         self._drops.update(drop_notes(self._candidate_encoder, self.candidate_schema is not None))
 
     def _parts(self, path: Path, lines: list[int], outcomes: list[Decision]) -> Iterator[Batch]:
@@ -259,7 +275,7 @@ class OutcomesLog(Log):
 
 
 def _records(path: Path, kind: Any, having: bytes = b"") -> Iterator[tuple[list[int], list[Decision]]]:
-    for lines, records in json_lines(path, kind, having):
+    for lines, records in json_lines(path, kind, having, is_outcome):
         for line, record in zip(lines, records, strict=True):
             if record.candidates and dict in map(type, record.candidates):
                 ids = candidate_ids(record.candidates)

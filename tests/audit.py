@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from itertools import chain, pairwise
 
 import numpy as np
 import orjson
@@ -77,7 +78,8 @@ class Audit:
         self._settings, self._delayed, self._vector = settings, delayed, vector
         self.totals = defaultdict(lambda: np.zeros(2))  # by placement and bucket: impressions and reward
         self._taught = []  # the outcomes that the wide model must have learned
-        self._learned = defaultdict(list)  # (arm, slot) -> blocks of rows: time, reward, context
+        # By placement, and then by arm and slot: blocks of rows with a time, a reward and a context.
+        self._learned, self._learned_in = defaultdict(lambda: defaultdict(list)), Counter()
         self._letters, self._outages = {}, []
         for *_, value in read("dead_letters"):
             letter = json.loads(value)
@@ -181,6 +183,7 @@ class Audit:
                 each
                 for each in events
                 if (each["ts"], each["context"]) == (decision["ts"], decision["context"])
+                and each.get("placement") == decision.get("placement")
                 and each.get("chosen", decision)["arms"] == decision["arms"]
             ]
             last = latest.get(name)
@@ -224,20 +227,22 @@ class Audit:
             self.counts[excluded or "counted"] += 1
             self.counts.update(rewarded=any(rewards), slots_hidden=len(hidden), logged="logged" in outcome)
             self.counts[outcome["bucket"]] += 1
+            placement = outcome.get("placement", "")
             if not excluded:
-                self.totals[outcome.get("placement", ""), outcome["bucket"]] += [1, sum(rewards)]
+                self.totals[placement, outcome["bucket"]] += [1, sum(rewards)]
             if not excluded and outcome["bucket"] != "deploy" and not self._forgotten(outcome):
                 self.counts["learned"] += 1
+                self._learned_in[placement] += 1
                 if "arm_features" in outcome:
                     self._taught.append((outcome, steps))
                 time, context = min(outcome["ts"], outcome["decided"]), self._vector(outcome["context"])
                 for slot, arm in enumerate(outcome["arms"]):
                     if slot not in hidden:
-                        learned[arm, slot].append([time, rewards[slot], *context])
+                        learned[placement, (arm, slot)].append([time, rewards[slot], *context])
         for decision in awaited.values():
             self._expect(False, "lost outcome", decision)
-        for cell, rows in learned.items():
-            self._learned[cell].append(np.array(rows))
+        for (placement, cell), rows in learned.items():
+            self._learned[placement][cell].append(np.array(rows))
 
     def _check_logged(self, outcome, excluded, repeats, reused):
         """Nothing is learned from a window in which rewards were lost, or a retry showed other arms."""
@@ -309,33 +314,46 @@ class Audit:
         assert not report["unreadable"]
 
     def check_model(self, journal):
-        """Compare the model that `journal` has read with the outcomes. Returns the largest error."""
-        cells, totals = journal.knowledge.cells, journal.knowledge.totals()
-        assert cells.standing.learned == self.counts["learned"], "the count of outcomes learned is wrong"
+        """Compare the models that `journal` has read with the outcomes. Returns the largest error."""
+        error = max(self._model_error(journal.models, name) for name in self._placements(journal))
+        assert error <= TOLERANCE, f"the stored model is {error:.3g} away from the outcomes"
+        return error
+
+    def _placements(self, journal):
+        found = {name: each.cells.standing.learned for name, each in journal.models.each.items()}
+        assert Counter(found) == self._learned_in, "the count of outcomes learned is wrong"
+        return found
+
+    def _model_error(self, models, placement):
+        cells, totals = models.each[placement].cells, models.each[placement].totals()
         assert not totals.rows[:, statistics.OPEN].any(), "the model still counts open windows"
-        spec, sums = cells.spec, self._sums(cells.spec, cells.standing.clock_ms)
+        spec, sums = cells.spec, self._sums(placement, cells.spec, cells.standing.clock_ms)
         single = all(slot == 0 for _, slot in sums)
         error = self._statistics_error(spec, totals, sums, single)
         # A fold fixes an arm's terms at the slot effects, fading and features known at that moment.
         foldable = (
             single and spec.half_life_s is None and not (self.counts["shadow"] or self.counts["logged"])
         )
-        self.solved = bool(spec.ridge and (foldable or not totals.archive.size))
+        # And where gains and losses cancel, slots are weighed in a way that is not written out here.
+        losses = any(rows[:, 1].min() < 0 for rows in chain(*self._learned[placement].values()))
+        self.solved = bool(spec.ridge and (foldable or not totals.archive.size) and (single or not losses))
         if self.solved:
-            error = max(error, self._solve_error(spec, journal.model(), _in_first_slot(sums)))
-        assert error <= TOLERANCE, f"the stored model is {error:.3g} away from the outcomes"
+            error = max(error, self._solve_error(spec, models.model(placement), _in_first_slot(sums)))
         return error
 
     def check_weights(self, read, journal):
         """Teach the library the outcomes' JSON, in the lessons' order. The weights must be equal."""
-        cells = journal.knowledge.cells
-        assert cells.standing.learned == self.counts["learned"], "the count of outcomes learned is wrong"
-        assert not cells.weights.open_windows.any(), "the model still counts open windows"
+        stored = {name: journal.models.each[name].cells for name in self._placements(journal)}
+        models = {
+            name: WideBandit(ordered=cells.spec.ordered, half_life_s=cells.spec.half_life_s)
+            for name, cells in stored.items()
+        }
         waiting = defaultdict(list)
-        for outcome, rewards in self._taught:  # a context's first field must be a number that tells it apart
+        for outcome, steps in self._taught:  # a context's first field must be a number that tells it apart
             mark = round(next(iter(outcome["context"].values())), 9)
-            waiting[outcome["ts"], outcome["decided"], mark].append((outcome, rewards))
-        model = WideBandit(ordered=cells.spec.ordered, half_life_s=cells.spec.half_life_s)
+            waiting[outcome["ts"], outcome["decided"], mark] += [
+                (outcome, *step) for step in pairwise([None, *steps])
+            ]
         for lesson in lessons.decode(unkeyed("lessons", [value for *_, value in read("lessons")])):
             if not isinstance(lesson, lessons.Closed):
                 continue
@@ -346,16 +364,23 @@ class Audit:
             columns = np.frombuffer(lesson.ts, "i8"), np.frombuffer(lesson.decided, "i8"), marks
             for key, counts in zip(zip(*columns, strict=True), lesson.counts, strict=True):
                 if counts and waiting[key]:
-                    outcome, rewards = waiting[key].pop(0)
-                    model.learn(_slate(model, outcome), rewards, now_s=min(key[:2]) / 1000)
-        assert not any(waiting.values()), "some outcomes have no lesson"
-        ours, theirs = cells.weights, model._weights
-        assert np.array_equal(ours.table, theirs.table) and np.array_equal(ours.books, theirs.books)
+                    outcome, before, after = waiting[key].pop(0)
+                    slate = _slate(model := models[outcome.get("placement", "")], outcome)
+                    if before is None:
+                        model.learn(slate, after, now_s=min(key[:2]) / 1000)
+                    else:
+                        rewards = np.array([before, after], float)
+                        model._weights.correct(slate._batch, *rewards, model._greedy.work)
+        assert not any(waiting.values()), "some outcomes or corrections have no lesson"
+        for name, cells in stored.items():
+            ours, theirs = cells.weights, models[name]._weights
+            assert not ours.open_windows.any(), "the model still counts open windows"
+            assert np.array_equal(ours.table, theirs.table) and np.array_equal(ours.books, theirs.books)
 
-    def _sums(self, spec, clock_ms):
+    def _sums(self, placement, spec, clock_ms):
         """For each arm and slot, the weighted moments of (1, reward, context)."""
         sums = {}
-        for cell, blocks in self._learned.items():
+        for cell, blocks in self._learned[placement].items():
             rows = np.concatenate(blocks)
             weights = 0.5 ** ((clock_ms - rows[:, 0]) / 1000 / (spec.half_life_s or np.inf))
             rows[:, 0] = 1

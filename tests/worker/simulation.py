@@ -48,6 +48,8 @@ class Simulation:
             tree["join"]["max_decision_delay_s"] = float("inf")
         if "rewards" in options:
             tree["rewards"] = {"events": EVENTS, "attribution_s": ATTRIBUTION_S}
+        if "placements" in options:  # and one that no setting lists
+            tree["placements"] = {"banner": {"buckets": {"holdout": 0.4}}}
         self.settings = parse_settings(tree)
         self.cluster = cluster = Cluster(self.settings, partitions, seed)
         self.random, cluster.meanwhile = cluster.random, self.run
@@ -153,7 +155,8 @@ class Simulation:
         check(self.stored())
         if "rewards" in self.options:
             (tally := Tally()).add([value for *_, value in self.cluster.read("outcomes")])
-            audit.check_report(tally.report())
+            for placement in {name for name, _ in audit.totals}:
+                audit.check_report(tally.report(placement))
         for member in self.members.values():
             if replica := member.keeper.replica:
                 replica.reach(None)
@@ -209,6 +212,8 @@ class Simulation:
         elif self._sent and draw() < 0.05 and self._sent[0]["ts"] < event["ts"] - 2000 * WINDOW_S:
             event["id"] = self._sent.pop(0)["id"]
         event["context"] = {"age": draw(), "new": draw() < 0.5} if "named" in self.options else [1.0, draw()]
+        if "placements" in self.options and draw() < 0.8:
+            event["placement"] = self.random.choice(["banner", "carousel"])
         if draw() < 0.1:
             event["candidates"] = [*self.pool[:2], "unknown"]
         if "wide" in self.options:
@@ -340,6 +345,7 @@ OPTIONS = (
     "any key",
     "forgetting",
     "logged",
+    "placements",
 )
 
 

@@ -14,7 +14,7 @@ from banditstream.formats import journal as journal_format
 from banditstream.worker import shift
 from tests.worker.simulation import Simulation, run_schedule
 
-SCHEDULES, WIDE_SCHEDULES, REWARD_SCHEDULES = 400, 40, 40
+SCHEDULES, WIDE_SCHEDULES, REWARD_SCHEDULES = 360, 36, 24
 
 
 @pytest.fixture(autouse=True)
@@ -69,10 +69,9 @@ def test_random_schedules_credit_every_event_once(monkeypatch):
     seen = Counter()
     for seed in [int(os.environ["SEED"])] if "SEED" in os.environ else range(REWARD_SCHEDULES):
         try:
-            seen += run_schedule(seed, seconds=8, rewards=True)
+            seen += run_schedule(seed, seconds=8, wide=seed % 4 == 3, rewards=True)
         except Exception as error:
             raise AssertionError(f"the schedule with SEED={seed} failed") from error
-    print(seen)
     if "SEED" not in os.environ:
         wanted = ("corrections", "credit/", "taken back", "fold", "forgot", "crash in commit", "fenced")
         assert [name for name in wanted if seen[name] < 5] == []

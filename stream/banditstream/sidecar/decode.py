@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, compress
 from operator import length_hint, not_
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -35,7 +35,6 @@ _CODES = {name: code for code, name in enumerate(BUCKETS)}
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError, InputError)
 _LEAST_PROPENSITY = 1e-12
 _Fields = dict[str, list[Any]]
-_Read = TypeVar("_Read")
 
 
 class Columns(NamedTuple):
@@ -47,7 +46,7 @@ class Columns(NamedTuple):
     slot_rewards: Floats
     places: Ints  # each slot's number in its slate, where some may not have been shown
 
-    def take(self, wanted: Mask) -> "Columns":
+    def take(self, wanted: Mask) -> Columns:
         rows, slots = np.flatnonzero(wanted), np.flatnonzero(np.repeat(wanted, self.visits.slots))
         visits = self.visits.take(wanted)
         return Columns(
@@ -158,7 +157,7 @@ class Decoder(NamedTuple):
         return Columns(visits, ts, arms, slot_rewards, places)
 
 
-def _readable(read: Callable[[Sequence[Any]], _Read], values: Sequence[Any]) -> tuple[_Read, list[str]]:
+def _readable[Read](read: Callable[[Sequence[Any]], Read], values: Sequence[Any]) -> tuple[Read, list[str]]:
     """What `read` makes of the values that it can read, and a cause for each of the others."""
     try:
         return read(values), []

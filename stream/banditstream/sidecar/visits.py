@@ -57,7 +57,7 @@ class Visits(NamedTuple):
     estimates: Estimates | None = None
     before: Floats | None = None  # in a correction: the rewards with which they were counted
 
-    def take(self, wanted: Mask) -> "Visits":
+    def take(self, wanted: Mask) -> Visits:
         if estimates := self.estimates:
             kept, rows = wanted[estimates.rows], (wanted.cumsum() - 1)[estimates.rows]
             estimates = Estimates(rows[kept], estimates.weights[kept], estimates.rewards[kept])

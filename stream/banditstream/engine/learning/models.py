@@ -88,4 +88,6 @@ class Models:
             set(main.progress),
             dict(main.pool.offsets),
         )
+        for arm, left in main.left.items() if new.borrows else ():  # its first windows may show these
+            new.leave(arm, left)
         new.kept = [Kept(BLANK, main.lessons_next, 0, kept.time_ms) for kept in main.kept[-1:]]

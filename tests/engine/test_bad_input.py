@@ -21,7 +21,7 @@ BAD = {
     "context[0]: Number out of range": b'{"id": "x", "context": [1e999, 1]}',
     "too large to learn from": impression("x", context=[1e300, 1]),
     "10,000,0": impression("x", padding="x" * 10_000_000),
-    "nested too deeply": b'{"id": "x", "extra": ' + b"[" * 100_000 + b"]" * 100_000 + b"}",
+    "nested too deeply": b'{"id": "x", "extra": ' + b"[" * 500_000 + b"]" * 500_000 + b"}",
     "2099-01-01": impression("x", "2099-01-01T00:00:00Z"),
     "not seconds": impression("x", T0 // 1000),
     "not smaller units": impression("x", T0 * 1000),

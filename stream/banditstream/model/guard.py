@@ -37,9 +37,7 @@ class Guard:
     def rescreen(self, users: Hashes, contexts: Floats, before: Floats, after: Floats, kept: Mask) -> None:
         """The same for rewards that have changed since they were learned."""
         kept &= self._is_tame(contexts)
-        reach = kernels._OUTLYING * (self.books[kernels.CEILING] - self.books[kernels.FLOOR])
-        for rewards in (before, after):
-            rewards.clip(-reach, reach, out=rewards)
+        kernels.rescreen(self.books, users, before, after, kept)
 
     def _is_tame(self, contexts: Floats) -> Mask:
         return _sizes(contexts) <= (_WILD * self.books[kernels.USUAL] or np.inf)

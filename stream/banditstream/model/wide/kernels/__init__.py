@@ -19,4 +19,3 @@ __all__ = [
     "CEILING", "CHANGES", "DISPERSION", "FIELDS", "FLOOR", "OUTCOMES", "OUTLYING", "THINNED", "UNLEARNED",
     "USUAL", "WEIGHTS", "Work", "rescreen", "screen",
 ]  # fmt: skip
-_OUTLYING = OUTLYING

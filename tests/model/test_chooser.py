@@ -198,3 +198,16 @@ def test_all_zero_contexts_are_logged_once():
 def test_an_unknown_policy_lists_the_known_ones():
     with pytest.raises(SettingsError, match="'ucb2'; choose from linucb"):
         ModelSpec(1, policy="ucb2")
+
+
+@pytest.mark.parametrize(("arms", "error"), [(2, 0.015), (20, 0.015), (300, 0.04)])
+@pytest.mark.parametrize("seed", range(3))
+def test_thompson_follows_the_posteriors_whatever_their_number_and_widths(arms, error, seed):
+    rng = np.random.default_rng(seed)
+    counts = (10 ** rng.uniform(1.5, 4.5, arms)).astype(int) // (1 + arms // 30) + 10
+    clicks = rng.binomial(counts, rng.uniform(0.18, 0.22, arms))
+    draws = rng.normal(clicks / (counts + 1), 0.4 / np.sqrt(counts + 1), (20_000, arms))
+    learner = loaded(counted_totals(counts, clicks), policy="thompson", alpha=0.4, ridge=1)
+    choices, chances = learner.decide(requests_of(np.ones((5000, 1)))), np.zeros(arms)
+    chances[choices.arms] = choices.propensities
+    np.testing.assert_allclose(chances, np.bincount(draws.argmax(1), minlength=arms) / 20_000, atol=error)

@@ -2,7 +2,7 @@
 
 LLVM's own vectoriser leaves loops as short as a pool of 20 arms scalar, so the kernels say what they
 mean. LLVM lowers these to whatever vectors the CPU has. Offsets are into a flat float64 array and are
-not checked. numba's cache does not notice edits here: delete `__pycache__` after one.
+not checked.
 """
 
 import operator
@@ -120,6 +120,17 @@ def maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
+@_instruction(_LANES(_LANES, _LANES))
+def minimum(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", left, right), left, right)
+
+
+@_instruction(_LANES(_LANES, _LANES))
+def following(builder: Any, value: Any, after: Any) -> Any:
+    """In each lane the next one of `value`, and in the last the first of `after`."""
+    return builder.shuffle_vector(value, after, ir.VectorType(_INT32, WIDTH)(list(range(1, WIDTH + 1))))
+
+
 @_instruction(_LANES(_LANES))
 def sqrt(builder: Any, value: Any) -> Any:
     return _llvm(builder, "sqrt.v8f64", _VECTOR, value)
@@ -195,3 +206,4 @@ def _arithmetic(symbol: Any, name: str) -> None:
 _arithmetic(operator.add, "fadd")
 _arithmetic(operator.sub, "fsub")
 _arithmetic(operator.mul, "fmul")
+_arithmetic(operator.truediv, "fdiv")

@@ -4,7 +4,6 @@ import numpy as np
 
 from banditstream.arrays import Floats
 
-_JITTER = 1e-15
 _SINGULAR = 1e12
 
 
@@ -17,7 +16,7 @@ def invert(matrices: Floats) -> Floats:
     scale = 1.0 / np.sqrt(np.maximum(np.einsum("...ii->...i", matrices), 1e-300))
     scales = scale[..., :, None] * scale[..., None, :]
     unit = matrices * scales
-    np.einsum("...ii->...i", unit)[...] = 1.0 + _JITTER
+    np.einsum("...ii->...i", unit)[...] = 1.0
     try:
         # SciPy's Cholesky inverse takes fewer steps, but its BLAS threads and NumPy's slow each other more.
         inverses = np.linalg.inv(unit)

@@ -10,6 +10,7 @@ from banditstream.model.lanes import WIDTH
 from banditstream.model.statistics import to_triangles
 
 _bounds = cast(Any, kernels.bounds).py_func
+_END = 8  # the place of the last bound
 
 
 def _interleave(target: Floats, by_arm: Floats) -> None:
@@ -32,12 +33,26 @@ def new_state(theta: Floats, covariances: Floats, alpha: float, shared_dim: int 
     return state
 
 
+def diagonal_state(by_arm: Floats, alpha: float) -> Floats:
+    """A state from each arm's 2 + 3d numbers, in the order of a diagonal table."""
+    ends = _bounds(dim := by_arm.shape[1] // 3, 0, len(by_arm), True)
+    state, spare = _aligned(ends[_END]), np.zeros((-len(by_arm) % WIDTH, by_arm.shape[1]))
+    state[: kernels.ROOM], state[kernels.DIAGONAL] = (dim, 0, len(by_arm), alpha), 1
+    spare[:, 0] = kernels.NEVER
+    _interleave(state[WIDTH : ends[0]], np.concatenate([by_arm, spare]))
+    return state
+
+
+def _aligned(size: int) -> Floats:
+    """Zeros in which no load straddles a cache line."""
+    memory = np.zeros(size + WIDTH)
+    skip = -memory.ctypes.data // 8 % WIDTH
+    return memory[skip : skip + size]
+
+
 def blank_state(dim: int, arms: int, alpha: float, shared_dim: int = 0, room: int = 0) -> Floats:
     """A state whose arms are all zeros. Without a shared block, it can be `resized` up to `room` arms."""
-    size = _bounds(dim, shared_dim, max(arms, room))[-1]
-    memory = np.zeros(size + WIDTH)
-    skip = -memory.ctypes.data // 8 % WIDTH  # so that no load straddles a cache line
-    state = memory[skip : skip + size]
+    state = _aligned(_bounds(dim, shared_dim, max(arms, room))[_END])
     state[: kernels.ROOM] = dim, shared_dim, arms, alpha
     _clear_spare_lanes(state)
     return state
@@ -46,7 +61,7 @@ def blank_state(dim: int, arms: int, alpha: float, shared_dim: int = 0, room: in
 def resized(state: Floats, arms: int) -> Floats:
     """The first arms of a state that only scores, in place if there is room. New lanes must then be set."""
     dim = int(state[kernels.DIM])
-    if _bounds(dim, 0, arms)[-1] > len(state):
+    if _bounds(dim, 0, arms)[_END] > len(state):
         old, state = _table(state), blank_state(dim, arms, state[kernels.ALPHA], room=arms + arms // 4)
         _table(state)[: len(old)] = old
     state[kernels.ARMS] = arms

@@ -14,7 +14,7 @@ from numba import njit
 from banditstream.arrays import Floats, Ints
 from banditstream.kernel_cache import CACHE
 from banditstream.model import lanes
-from banditstream.model.compiling import inline
+from banditstream.model.compiling import allocating, inline
 from banditstream.model.lanes import WIDTH
 
 COUNT, REWARD, OPEN, SQUARES = range(4)  # outcomes (weighted), Σr, windows still open, Σr²
@@ -115,7 +115,7 @@ def _by_row(index: Ints, rows: int) -> Ints:
     return order
 
 
-@njit(cache=CACHE, nogil=True)
+@allocating
 def _add_blocks(
     rows: Floats, index: Ints, contexts: Floats, rewards: Floats, weights: Floats, sign: float
 ) -> None:

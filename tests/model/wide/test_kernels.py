@@ -1,5 +1,4 @@
 import copy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +6,6 @@ import pytest
 from banditstream.formats.decisions import CONTROL, DEPLOY, HOLDOUT, LEARN
 from banditstream.model.spec import LINEAR_POLICIES, Visits
 from banditstream.model.wide.chooser import WideChooser
-from banditstream.model.wide.kernels import caching, learning, scoring
 from banditstream.model.wide.kernels import layout as k
 from banditstream.model.wide.rows import Showings
 from banditstream.model.wide.spec import WideSpec
@@ -142,10 +140,3 @@ def test_each_slots_propensity_is_the_observed_frequency(trained, policy, served
         shown = arms[:, slot] == arm
         (chance,) = np.unique(propensities[shown, slot])
         assert abs(shown.mean() - chance) < 4 * (chance * (1 - chance) / count) ** 0.5
-
-
-def test_a_cached_kernel_is_judged_by_all_of_the_kernels_files(trained):
-    assert Path(k.__file__) in caching.SOURCES
-    for kernel in (scoring.score, learning.learn):
-        name = f"*.{kernel.__name__}-{kernel.py_func.__code__.co_firstlineno}.*.nbi"
-        assert any(caching.STAMP in index.read_bytes() for index in Path(kernel.stats.cache_path).glob(name))

@@ -3,8 +3,7 @@
 import math
 
 from banditstream.arrays import Bytes, Floats, Ints
-from banditstream.model.compiling import helper, inline, int64
-from banditstream.model.wide.kernels.caching import background
+from banditstream.model.compiling import background, helper, inline, int64
 from banditstream.model.wide.kernels.fields import observe
 from banditstream.model.wide.kernels.layout import (
     AMENDED,

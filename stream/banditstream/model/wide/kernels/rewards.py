@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from banditstream.arrays import Floats, Hashes, Ints, Mask
-from banditstream.model.compiling import helper, inline, int64
-from banditstream.model.wide.kernels.caching import background
+from banditstream.model.compiling import background, helper, inline, int64
 from banditstream.model.wide.kernels.layout import (
     CEILING,
     COUNT,

@@ -3,8 +3,7 @@
 import numpy as np
 
 from banditstream.arrays import Floats, Hashes
-from banditstream.model.compiling import inline, int64, prefetch
-from banditstream.model.wide.kernels.caching import entry
+from banditstream.model.compiling import entry, inline, int64, prefetch
 from banditstream.model.wide.kernels.layout import (
     CLOCK,
     IN_PAIRS,

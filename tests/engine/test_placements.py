@@ -182,3 +182,11 @@ def test_rules_that_cannot_be_met_are_named(rules, cause):
     rig = Rig()
     assert [each["id"] for each in rig.decide(impression(1, **rules), impression(2))] == ["2"]
     assert cause in rig.out["dead_letters"][0]["cause"]
+
+
+def test_a_tombstone_keyed_by_placement_and_id_retires_only_there():
+    rig = Rig()
+    rig.arms(*({"id": arm, "placement": name} for arm in "ab" for name in ("top", "side")))
+    rig.arms(None, key=b"top/a")
+    pools = rig.alone.deciders.pools
+    assert [pools.of(name).ids for name in ("top", "side", "")] == [["b"], ["a", "b"], ["a", "b", "c"]]

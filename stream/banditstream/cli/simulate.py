@@ -54,6 +54,11 @@ _MAX_UNANSWERED = 10_000
 @click.option("--label", metavar="NAME", help="The table's class column. [default: the first]")
 @click.option("--ctr", type=float, help="CTR of a random article. [default: 0.04]")
 @click.option("--arms", "live", type=click.IntRange(1, 100_000), help="Live articles. [default: 20]")
+@click.option(
+    "--candidates",
+    type=click.IntRange(1, 10_000),
+    help="The site's own recommender lists so many of them for each visit, with scores.",
+)
 @click.option("--lifetime", type=float, help="Visits that an article lives, or inf. [default: 100000]")
 @click.option("--drift", type=float, help="Visits until tastes have wholly changed. [default: inf]")
 @click.option("--users", type=click.IntRange(1, 1_000_000), help="[default: 20000]")
@@ -100,6 +105,8 @@ def command(
         if wrong:
             raise click.UsageError(cause)
     if out and (log_format := log_format or _format_of(out)) != "recording":
+        if "candidates" in site:
+            raise click.UsageError("only a recording holds --candidates: give --out a folder")
         outputs.claim((out, outputs.SIMULATED_LOG), inputs=[table, config], new_folders=True)
 
     from banditstream.simulate import Site, read_labelled

@@ -95,6 +95,10 @@ class Pools:
         return edits, [rejected[place] for place in sorted(rejected)]
 
     def _read(self, placement: str, records: Records) -> tuple[Edits, list[Rejected]]:
+        """A tombstone has only its key to go by, which may be `PLACEMENT/ID`."""
+        if placement:
+            key, prefix = records.key, f"{placement}/".encode()
+            records = records._replace(key=lambda row: (key(row) or b"").removeprefix(prefix))
         if placement in self.own:
             return self.own[placement].read(records)
         edits, rejected = (pool := self._new(placement)).read(records)

@@ -13,21 +13,33 @@ from banditstream.arrays import Floats, Ints
 from banditstream.errors import SettingsError
 from banditstream.features.encoders import Encoder, Named, Projected, encoders
 from banditstream.features.schema import Boolean, Category, Field, Number
-from banditstream.settings import Settings
+from banditstream.settings import Settings, parse_settings
 from banditstream.simulate.events import Events
 from banditstream.simulate.labelled import LabelledSource, LabelledTable
 from banditstream.simulate.source import NAMED
 from banditstream.simulate.world import CLUSTERS, Site, World
 
 _MISSING_SHARE = 0.03
+_SHOP = {
+    "context": {
+        "device": ["desktop", "phone", "tablet"],
+        "source": ["ad", "direct", "mail", "search"],
+        "returning": "boolean",
+        "basket_value": {"type": "number", "center": 60, "scale": 25},
+    },
+    "arm": {
+        "department": ["books", "garden", "kitchen", "sports", "toys"],
+        "price": {"type": "number", "center": 40, "scale": 15},
+    },
+}
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def site_events(settings: Settings, site: Site, seed: int) -> Events:
-    """The simulated site. Where the settings describe no features, it keeps its own dimensions."""
-    if not _describe_context(settings):
-        return Events(World(site, seed))
-    context, arm = encoders(settings)
+    """Where the settings describe no features, the simulated site has vectors, or a shop's fields."""
+    if not (_describe_context(settings) or site.candidates):
+        return Events(World(site, seed), placement=settings.placement)
+    context, arm = encoders(settings if _describe_context(settings) else parse_settings({"features": _SHOP}))
     world = World(replace(site, context_dim=_list_length(context), arm_dim=_list_length(arm)), seed)
 
     def objects(fields: Mapping[str, Field], mixes: Floats, numbers: Ints) -> list[dict[str, Any]]:
@@ -41,6 +53,7 @@ def site_events(settings: Settings, site: Site, seed: int) -> Events:
         (lambda arms: objects(arm.fields, world.article_mixes(arms), -1 - arms))
         if isinstance(arm, Named)
         else None,
+        settings.placement,
     )
 
 
@@ -61,7 +74,12 @@ def table_events(settings: Settings, table: LabelledTable, slots: int, seed: int
             )
         vectors = np.column_stack([np.ones((len(vectors), length - width)), vectors])
     source = LabelledSource(table, vectors, arm_dim=_list_length(arm) if arm else 0, slots=slots, seed=seed)
-    return Events(source, objects, (lambda arms: [{}] * len(arms)) if isinstance(arm, Named) else None)
+    return Events(
+        source,
+        objects,
+        (lambda arms: [{}] * len(arms)) if isinstance(arm, Named) else None,
+        settings.placement,
+    )
 
 
 def _describe_context(settings: Settings) -> bool:

@@ -9,7 +9,7 @@ from banditstream.arrays import Floats, Ints, Mask
 from banditstream.errors import InputError
 
 # Independent families of random numbers.
-VISITOR, ARTICLE, _LUCK, _DELAY, _LOGGED, NAMED = range(6)
+VISITOR, ARTICLE, _LUCK, _DELAY, _LOGGED, NAMED, RETRIEVED, MISJUDGED = range(8)
 
 
 class Visits(NamedTuple):
@@ -30,8 +30,9 @@ class Source(ABC):
         if not 1 <= slots <= live:
             raise InputError(f"{slots} slots cannot be filled from {live} live arms")
         self.live, self.slots, self.seed = live, slots, seed
+        self.choices = live  # how many arms a visit offers
         self.position_bias: Floats = 1 / (1 + 0.5 * np.arange(slots))
-        self._keys = np.random.SeedSequence(seed).generate_state(NAMED + 1, np.uint64)
+        self._keys = np.random.SeedSequence(seed).generate_state(MISJUDGED + 1, np.uint64)
 
     @abstractmethod
     def visits(self, numbers: Ints) -> Visits:
@@ -51,6 +52,10 @@ class Source(ABC):
     @abstractmethod
     def arm_features(self, arms: Ints) -> Floats: ...
 
+    def recommended(self, visits: Visits) -> tuple[Ints, Floats] | None:
+        """The site's own candidates (n, choices), best first, and their scores. None if it lists none."""
+        return None
+
     def pool_at(self, visit: int) -> range:
         first = int(self.visits(np.array([visit])).first_arm[0])
         return range(first, first + self.live)
@@ -69,12 +74,14 @@ class Source(ABC):
         return 3 * mean * self.uniform(_DELAY, visits.numbers, 1)[:, 0] ** 2
 
     def random_arms(self, visits: Visits) -> Ints:
-        """What a uniformly random policy shows, (n, slots). Each propensity is `1 / live`."""
+        """What a uniformly random policy shows, (n, slots). Each propensity is `1 / choices`."""
         draws = self.uniform(_LOGGED, visits.numbers, self.slots)
-        places = (draws * (self.live - np.arange(self.slots))).astype(np.int64)
+        places = (draws * (self.choices - np.arange(self.slots))).astype(np.int64)
         for slot in range(1, self.slots):
             for taken in np.sort(places[:, :slot], axis=1).T:
                 places[:, slot] += places[:, slot] >= taken
+        if listed := self.recommended(visits):
+            return np.take_along_axis(listed[0], places, 1)
         return visits.first_arm[:, None] + places
 
     def uniform(self, family: int, numbers: Ints, width: int) -> Floats:

@@ -16,7 +16,7 @@ from banditstream.kafka.sender import Sender
 from banditstream.kafka.topics import partitions_of
 from banditstream.settings.sections import Kafka, Role
 from banditstream.simulate.caller import Caller, Endpoint
-from banditstream.simulate.events import Record, retirement
+from banditstream.simulate.events import Record
 from banditstream.simulate.readers import Readers
 
 _WARN_AFTER_S = 10.0
@@ -96,7 +96,8 @@ class _Link(Sender):
 
     def send_pool(self, readers: Readers) -> None:
         """Publish the readers' arms, retire those of earlier runs, and start to follow new decisions."""
-        simulated = dict(self._arms(partitions_of(self._consumer, self._kafka, "arms")))
+        events = readers.events
+        simulated = dict(self._arms(partitions_of(self._consumer, self._kafka, "arms"), events.placement))
         arrivals = readers.pool_changes(_now_ms())
         ours = set(readers.arm_ids)
         if others := sum(mark is False for mark in simulated.values()):
@@ -104,7 +105,7 @@ class _Link(Sender):
                 "the pool has arms that simulated readers never click", arms=others
             )
         leftovers = [
-            retirement(arm, _now_ms()) for arm, mark in simulated.items() if mark and arm not in ours
+            events.retirement(arm, _now_ms()) for arm, mark in simulated.items() if mark and arm not in ours
         ]
         self.send("arms", arrivals + leftovers, wait=True)
         self._follow_decisions()
@@ -123,8 +124,8 @@ class _Link(Sender):
             partition.offset = self._consumer.get_watermark_offsets(partition, timeout=30)[1]
         self._consumer.assign(partitions)
 
-    def _arms(self, partitions: list[TopicPartition]) -> Iterator[tuple[str, bool | None]]:
-        """Each record's arm, and whether it is simulated; None when it leaves the pool."""
+    def _arms(self, partitions: list[TopicPartition], placement: str) -> Iterator[tuple[str, bool | None]]:
+        """Each record of this placement: its arm, and whether that is simulated, or None if it leaves."""
         self._consumer.assign([TopicPartition(p.topic, p.partition, OFFSET_BEGINNING) for p in partitions])
         unfinished = {p.partition for p in partitions}
         while unfinished:
@@ -134,11 +135,12 @@ class _Link(Sender):
                 unfinished.discard(message.partition() or 0)
                 continue
             try:
-                arm = orjson.loads(message.value() or b"{}")
-                mark = None if not arm or arm.get("retired") else arm.get("simulated") is True
+                arm = orjson.loads(message.value() or b'{"retired": true}')
+                mark = None if arm.get("retired") else arm.get("simulated") is True
             except orjson.JSONDecodeError, AttributeError:
                 continue  # the worker reports it as a dead letter
-            yield (message.key() or b"").decode(errors="replace"), mark
+            if (arm.get("placement") or "") == placement:
+                yield str(arm.get("id", (message.key() or b"").decode(errors="replace"))), mark
 
 
 class _ServedLink(_Link):

@@ -22,12 +22,13 @@ from scipy.special import expit, logit, ndtri, softmax
 
 from banditstream.arrays import Floats, Ints
 from banditstream.errors import InputError
-from banditstream.simulate.source import ARTICLE, VISITOR, Source, Visits
+from banditstream.simulate.source import ARTICLE, MISJUDGED, RETRIEVED, VISITOR, Source, Visits
 
 CLUSTERS = 5
 
 # Spreads of the terms, in log-odds. Together they put the best policy near twice the random one.
 _KEENNESS, _QUALITY, _TOPIC_TASTE, _OWN_TASTE = 0.3, 0.25, 0.5, 0.2
+_MISJUDGEMENT = 1.2  # the error in the score of the site's own recommender
 _ACTIVITY = 1.3  # σ of the users' log-normal visit rates
 _PURITY = 3.5  # how far a mix leans to its main cluster or topic
 
@@ -45,10 +46,15 @@ class Site:
     arm_dim: int = 6  # the same; may be 0
     slots: int = 1
     ageing: float = 0.4  # the log-odds that an article loses over its lifetime
+    candidates: int = 0  # how many articles the site's own recommender lists and scores, if it has one
 
     def __post_init__(self) -> None:
         if not 0 < self.ctr < 1:
             raise InputError(f"the CTR must be between 0 and 1, not {self.ctr}")
+        if self.candidates and not self.slots <= self.candidates <= self.live:
+            raise InputError(
+                f"{self.candidates} candidates must fill {self.slots} slot(s) from {self.live} live arms"
+            )
         for name in ("live", "lifetime", "drift", "users", "context_dim"):
             if not getattr(self, name) >= 1:
                 raise InputError(f"{name} must be at least 1, not {getattr(self, name)}")
@@ -60,6 +66,7 @@ class World(Source):
     def __init__(self, site: Site | None = None, seed: int = 0) -> None:
         self.site = site = site or Site()
         super().__init__(site.live, site.slots, seed)
+        self.choices = site.candidates or site.live
         rng = np.random.default_rng(seed)
         # Two sets of tastes, between which drift turns. Centred, so that every seed is about as hard.
         tastes = rng.normal(size=(2, CLUSTERS, CLUSTERS))
@@ -80,6 +87,18 @@ class World(Source):
     def probabilities(self, visits: Visits, arms: Ints) -> Floats:
         chances: Floats = expit(self._level + self._log_odds(visits, arms))
         return chances
+
+    def recommended(self, visits: Visits) -> tuple[Ints, Floats] | None:
+        """One article from each of `candidates` equal parts of the pool, scored by the truth and an error."""
+        if not (count := self.site.candidates):
+            return None
+        bounds = np.arange(count + 1) * self.live // count
+        within = (self.uniform(RETRIEVED, visits.numbers, count) * np.diff(bounds)).astype(np.int64)
+        arms = visits.first_arm[:, None] + bounds[:-1] + within
+        errors = _MISJUDGEMENT * ndtri(self.uniform(MISJUDGED, visits.numbers, count))
+        scores = expit(self._log_odds(visits, arms) + errors)
+        order = np.argsort(-scores, axis=1)
+        return np.take_along_axis(arms, order, 1), np.take_along_axis(scores, order, 1).round(4)
 
     def arm_ids(self, arms: Ints) -> list[str]:
         return [f"a{arm}" for arm in arms.tolist()]
@@ -122,7 +141,7 @@ class World(Source):
     def _calibrate(self) -> float:
         """The log-odds offset at which random traffic, over many lifetimes, has the site's CTR."""
         spacing = 1 if math.isinf(self.site.lifetime) else math.ceil(self.site.lifetime / 100)
-        visits = self.visits(np.arange(20_000) * spacing)
+        visits = self.visits(np.arange(20_000 // math.ceil((self.site.candidates + 1) / 100)) * spacing)
         odds = self._log_odds(visits, self.random_arms(visits)[:, :1])
         level = 0.0
         for _ in range(20):

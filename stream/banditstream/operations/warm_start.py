@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 import structlog
 from msgspec.structs import replace
@@ -15,8 +17,10 @@ from banditstream.engine.learning.knowledge import Knowledge
 from banditstream.engine.learning.models import shape_of
 from banditstream.engine.learning.wide import WideCells
 from banditstream.errors import ClusterError, InputError
-from banditstream.features.choice import is_wide
+from banditstream.features.catalogue import merged
+from banditstream.features.choice import Fields, chosen_spec, is_wide
 from banditstream.features.encoders import check_features, encoders, model_spec
+from banditstream.features.sparse import Values, encode_arms, encode_contexts, hash_arms, hash_users
 from banditstream.formats import lessons
 from banditstream.formats.events import event_time
 from banditstream.formats.journal import Statistics
@@ -27,9 +31,13 @@ from banditstream.kafka.ports import Assignment
 from banditstream.model import Totals, statistics
 from banditstream.model.archive import Archive
 from banditstream.model.storage import read_model
+from banditstream.model.wide.kernels import Work
+from banditstream.model.wide.rows import Showings, Sparse
+from banditstream.model.wide.spec import WideSpec
 from banditstream.model.wide.storage import read_wide_model
 from banditstream.model.wide.weights import Weights
 from banditstream.offline.logs import Batch, Log
+from banditstream.offline.logs.batch import Original
 from banditstream.operations.live import connected, follow, patient
 from banditstream.settings import Settings
 
@@ -49,12 +57,64 @@ def import_model(settings: Settings, path: Path) -> dict[str, float]:
 
 def import_log(settings: Settings, log: Log) -> dict[str, float]:
     if is_wide(settings):
-        raise InputError(
-            "the wide model is not imported from a log. Run `banditstream replay FOLDER --out OUT` on a "
-            "recording and import OUT/model.npz, or teach a `WideBandit` and import what it saves"
-        )
+        return _write_wide(settings, learn_wide(settings, log))
     warm = WarmStart(settings)
     return warm.write(warm.from_log(log.without_propensities()))
+
+
+def learn_wide(settings: Settings, log: Log) -> Weights:
+    """What a learner would know after these rows, in this order."""
+    spec, fields, now_ms = chosen_spec(settings), Fields(settings), time.time_ns() // 1_000_000
+    assert isinstance(spec, WideSpec)
+    weights, work = Weights(spec), Work.new()
+    for batch in _usable(log.without_propensities().with_originals(), spec.half_life_s):
+        times = _times(batch, spec.half_life_s, now_ms)
+        weights.learn(_showings(batch, fields), batch.rewards, times, work)
+    return weights
+
+
+def _showings(batch: Batch, fields: Fields) -> Showings:
+    def encoded(encode: Callable[[Values], tuple[Sparse, dict[int, str]]], values: Iterable[Any]) -> Sparse:
+        rows, causes = encode(Values.of(list(map(msgspec.json.encode, values))))
+        for row, cause in sorted(causes.items())[:1]:
+            raise InputError(f"{batch.where(row)}: {cause}")
+        return rows
+
+    rows: Iterable[Original] | None = batch.originals
+    if rows is None:
+        rows = map(Original, batch.contexts.tolist(), batch.arm_features[batch.arms].tolist(), strict=True)
+    contexts, records, own, places, users = zip(*rows, strict=True)
+    return Showings(
+        hash_users(users),
+        fields.of_contexts(encoded(encode_contexts, contexts)),
+        hash_arms([batch.arm_ids[arm] for arm in batch.arms.tolist()]),
+        np.array(places, np.int64),
+        fields.of_arms(merged(encoded(encode_arms, own), encoded(encode_arms, records))),
+        batch.slots,
+    )
+
+
+def _usable(log: Log, half_life_s: float | None) -> Iterator[Batch]:
+    for batch in log:
+        for row, cause in statistics.unusable(batch.rewards[:, None]).items():
+            raise InputError(f"{batch.where(row)}: the reward {cause.removeprefix('[0] ')}")
+        yield batch
+    if half_life_s and batch.times is None:
+        structlog.get_logger().warning("the log has no times, so all of it counts as new", log=log.name)
+
+
+def _times(batch: Batch, half_life_s: float | None, now_ms: int) -> Ints:
+    """Each row's, and no later than now. Raises `InputError` for one that is needed and unusable."""
+    if batch.times is None:
+        if half_life_s and batch.time_fault:
+            raise InputError(f"{batch.time_fault}. {_TIMES_NEEDED}")
+        return np.full(len(batch), now_ms)
+    for row in (int(batch.times.argmin()), int(batch.times.argmax())) if half_life_s else ():
+        try:
+            event_time(batch.times.item(row), now_ms)
+        except InputError as error:
+            raise InputError(f"{batch.where(row)}: the time {error}. {_TIMES_NEEDED}") from None
+    return np.minimum(batch.times, now_ms)
 
 
 def _write_wide(settings: Settings, weights: Weights) -> dict[str, float]:
@@ -126,17 +186,13 @@ class WarmStart:
         self._check_dimensions(log.name, log.context_dim, log.arm_dim if arm_dim else 0)
         rows = np.zeros((0, statistics.row_width(log.context_dim)))
         places: dict[int, int] = {}  # from slot << 32 | arm
-        for batch in log:
-            for row, cause in statistics.unusable(batch.rewards[:, None]).items():
-                raise InputError(f"{batch.where(row)}: the reward {cause.removeprefix('[0] ')}")
+        for batch in _usable(log, self._spec.half_life_s):
             codes, which = np.unique(batch.slots << 32 | batch.arms, return_inverse=True)
             index = np.array([places.setdefault(code, len(places)) for code in codes.tolist()])
             if len(places) > len(rows):
                 rows = np.pad(rows, ((0, 2 * len(places) - len(rows)), (0, 0)))
-            weights = self._faded(batch)
+            weights = self._weights(_times(batch, self._spec.half_life_s, self._now_ms))
             statistics.add_outcomes(rows, index[which], batch.contexts, batch.rewards, weights)
-        if self._spec.half_life_s and batch.times is None:
-            structlog.get_logger().warning("the log has no times, so all of it counts as new", log=log.name)
         codes, features = np.array(list(places)), batch.arm_features[:, :arm_dim]
         return Totals(
             list(batch.arm_ids), features, 0, rows[: len(codes)], codes & 0xFFFFFFFF, codes >> 32, np.zeros(0)
@@ -188,19 +244,6 @@ class WarmStart:
                     else ""
                 )
             )
-
-    def _faded(self, batch: Batch) -> Floats:
-        """Each row's weight. Raises `InputError` for a time that is needed and unusable."""
-        if not self._spec.half_life_s or (batch.times is None and not batch.time_fault):
-            return np.ones(len(batch))
-        if batch.times is None:
-            raise InputError(f"{batch.time_fault}. {_TIMES_NEEDED}")
-        for row in (int(batch.times.argmin()), int(batch.times.argmax())):
-            try:
-                event_time(batch.times.item(row), self._now_ms)
-            except InputError as error:
-                raise InputError(f"{batch.where(row)}: the time {error}. {_TIMES_NEEDED}") from None
-        return self._weights(batch.times)
 
     def _weights(self, times_ms: Ints) -> Floats:
         ages_s = np.maximum(self._now_ms - times_ms, 0) / 1000

@@ -14,7 +14,7 @@ from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Named, stated_encoders
 from banditstream.features.survey import Survey
 from banditstream.features.values import FieldPath
-from banditstream.offline.logs.batch import Batch, Pools
+from banditstream.offline.logs.batch import Batch, Original, Pools
 from banditstream.offline.logs.encoding import column_names, drop_notes, start_counting
 from banditstream.offline.logs.log import Log, LogOptions
 from banditstream.offline.logs.offers import with_offers
@@ -173,6 +173,7 @@ class ActionsLog(Log):
             pools=pools,
             arm_ids=self._arm_ids[:],
             arm_features=vectors,
+            originals=Original.column(map(_original, events)) if self._keeps_originals else None,
             source=str(path),
         )
 
@@ -182,6 +183,13 @@ class ActionsLog(Log):
         for row, cause in sorted(refused.items())[:1]:
             raise InputError(f"{self.name}: action {arms[row]!r}: {cause}")
         return vectors
+
+
+def _original(event: Event) -> Original:
+    """The actions' order in the file is the site's own."""
+    places = _places(event)
+    place = sum(other < places[event.shown] for other in places)
+    return Original(event.context, None, event.actions[event.shown].features, place)
 
 
 def _differences(one: Any, other: Any, path: FieldPath = ()) -> Iterator[FieldPath]:

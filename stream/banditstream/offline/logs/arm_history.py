@@ -1,5 +1,6 @@
 """A recording's arms.jsonl: which arms were in the pool when, and with which features."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from banditstream.arrays import Floats
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Ignored
 from banditstream.features.listing import Listing, listing_of
-from banditstream.formats.events import Arm, decode
+from banditstream.formats.events import Arm, Features, decode
 from banditstream.offline.logs.encoding import (
     Schema,
     column_names,
@@ -43,7 +44,7 @@ class ArmHistory:
     def __init__(self, paths: Sequence[Path], encoder: Encoder | None) -> None:
         self.schema: Schema | None = None
         self._skipped: list[tuple[Path, int, str]] = []
-        records = [record for path in paths for record in self._read(path)]
+        records = [record for path in paths for record in _read(path, self._skipped)]
         if encoder is None:
             encoder, self.schema = _usual_encoder([record.arm for record in records])
         start_counting(encoder)
@@ -65,14 +66,33 @@ class ArmHistory:
                 self._skipped
             )
 
-    def _read(self, path: Path) -> Iterator[_Record]:
-        for lines in date_arms(read_lines(path)):
-            for row, (time, _, line) in enumerate(lines.labels.tolist()):
-                try:
-                    arm = decode(Arm, lines.value(row))
-                    yield _Record(ordering_ms(arm.ts) if time == UNUSABLE else time, path, line, arm)
-                except InputError as error:
-                    self._skipped.append((path, line, str(error)))
+
+class Published:
+    """Each arm's features as they were written, over time."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._records: dict[str, list[_Record]] = {}
+        records = (record for path in paths for record in _read(path, []) if not record.arm.retired)
+        for record in sorted(records, key=lambda record: record.time_ms):
+            self._records.setdefault(str(record.arm.id), []).append(record)
+
+    def features(self, arm: str, time_ms: int) -> Features | None:
+        """Before an arm's first record, that one."""
+        if not (records := self._records.get(arm)):
+            return None
+        return records[
+            max(0, bisect_right(records, time_ms, key=lambda record: record.time_ms) - 1)
+        ].arm.features
+
+
+def _read(path: Path, skipped: list[tuple[Path, int, str]]) -> Iterator[_Record]:
+    for lines in date_arms(read_lines(path)):
+        for row, (time, _, line) in enumerate(lines.labels.tolist()):
+            try:
+                arm = decode(Arm, lines.value(row))
+                yield _Record(ordering_ms(arm.ts) if time == UNUSABLE else time, path, line, arm)
+            except InputError as error:
+                skipped.append((path, line, str(error)))
 
 
 def _usual_encoder(arms: Sequence[Arm]) -> tuple[Encoder, Schema | None]:

@@ -1,11 +1,12 @@
 """A run of logged rows, as columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditstream.arrays import Floats, Hashes, Ints, Mask
 
@@ -46,6 +47,20 @@ class Live(NamedTuple):
     candidates: Ints
 
 
+class Original(NamedTuple):
+    """A row as an event would have said it: JSON values, where `Batch` has vectors."""
+
+    context: Any
+    arm_features: Any = None
+    candidate_features: Any = None
+    place: int = 0  # of the arm in the site's own order, if the log gives that
+    user: int | str | None = None
+
+    @staticmethod
+    def column(rows: Iterable[Original]) -> NDArray[np.object_]:
+        return np.fromiter(rows, np.object_)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """One row is one arm shown in one slot. Arrays are C-contiguous, and must not be changed.
@@ -65,6 +80,7 @@ class Batch:
     users: Hashes | None = None  # rows with the same value are not independent
     times: Ints | None = None  # epoch milliseconds
     would_choose: Ints | None = None  # the worker's own choice on shadow traffic, and -1 on other rows
+    originals: NDArray[np.object_] | None = None  # after `Log.with_originals`, unless all is vectors anyway
 
     pools: Pools
     arm_ids: Sequence[str]
@@ -142,4 +158,5 @@ _COLUMNS = (
     "users",
     "times",
     "would_choose",
+    "originals",
 )

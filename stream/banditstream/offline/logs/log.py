@@ -69,6 +69,7 @@ class Log(ABC):
     arm_schema: dict[str, object] | None = None  # likewise [features.arm]
     candidate_schema: dict[str, object] | None = None  # likewise for the candidates' features
     contexts_come_first = False  # the format has no place for a column recorded after the decision
+    _keeps_originals = False
     _context_names: Sequence[str] = ()  # empty for vectors, whose columns have only places
     _arm_names: Sequence[str] = ()
     _encoder: Encoder | None = None  # of contexts, where they are not taken as they are
@@ -107,12 +108,20 @@ class Log(ABC):
         if uniformity:
             uniformity.check(self.name)
         self._drops.update(drop_notes(self._encoder, self.schema is not None))
+        if self._keeps_originals:
+            self._drops.clear()
         self._read_whole = True
 
     def without_propensities(self) -> Log:
         """The same log, with the same notes, for work that needs none: a missing one is NaN."""
         log = copy(self)
         log.options = replace(self.options, allow_missing_propensities=True)
+        return log
+
+    def with_originals(self) -> Log:
+        """The same log, for a model that takes features as they come: see `Batch.originals`."""
+        log = copy(self)
+        log._keeps_originals = True
         return log
 
     def between(self, start: int, stop: float = math.inf) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from banditstream.arrays import Floats, Hashes, Ints
@@ -17,8 +18,8 @@ from banditstream.features.forgiving import Forgiving
 from banditstream.features.survey import Survey
 from banditstream.files import plain_or_gzip
 from banditstream.formats.decisions import VERSION, Decision, candidate_ids, is_summed, part_of_decision
-from banditstream.offline.logs.arm_history import ArmHistory
-from banditstream.offline.logs.batch import Batch, Pools
+from banditstream.offline.logs.arm_history import ArmHistory, Published
+from banditstream.offline.logs.batch import Batch, Original, Pools
 from banditstream.offline.logs.catalogue import Catalogue
 from banditstream.offline.logs.corrections import FinalRewards, is_outcome
 from banditstream.offline.logs.encoding import (
@@ -53,6 +54,7 @@ _Outcome = part_of_decision(
     "stale",
     "v",
     "seq",
+    raw=("arm_features",),
 )
 
 
@@ -75,7 +77,8 @@ class OutcomesLog(Log):
         self.context_dim = self._encoder.dim if self._encoder else 1
         self._context_names = column_names(self._encoder) if self._encoder else [""]
 
-        history = ArmHistory([path for path in arms_files if path], arm_encoder)
+        self._arms_files = [path for path in arms_files if path]
+        history = ArmHistory(self._arms_files, arm_encoder)
         self.arm_dim, self.arm_schema, self._arm_names = history.arm_dim, history.schema, history.names
         self._standing_oddities.update(history.oddities)
         self._catalogue = Catalogue(history.changes, self.arm_dim)
@@ -184,6 +187,7 @@ class OutcomesLog(Log):
             arm_ids=self._arm_ids[:],
             arm_features=self._arm_features(int(times.min())),
             source=str(path),
+            originals=Original.column(self._originals(outcomes, times)) if self._keeps_originals else None,
         )
         if self._candidate_encoder is not None:
             batch = with_offers(batch, of, list(map(_offers, outcomes)), self._candidate_encoder)
@@ -193,6 +197,21 @@ class OutcomesLog(Log):
         seen = np.array([slot not in (outcomes[row].not_shown or ()) for row, slot in places])
         self._oddities["slots left out as not shown"] += int(np.count_nonzero(~seen))
         return batch.take(seen)
+
+    def _originals(self, outcomes: list[Any], times: Ints) -> Iterator[Original]:
+        """An arm has the features that its decision logged, or else those that it was published with."""
+        for outcome, time in zip(outcomes, times.tolist(), strict=True):
+            logged, offers = msgspec.json.decode(outcome.arm_features), _offers(outcome)
+            logged = logged if isinstance(logged, dict) else {}
+            listed = list(map(str, candidate_ids(outcome.candidates)))
+            for arm in map(str, outcome.arms):
+                record = logged[arm] if arm in logged else self._published.features(arm, time)
+                place = listed.index(arm) if arm in listed else 0
+                yield Original(outcome.context, record, offers.get(arm), place, outcome.user)
+
+    @cached_property
+    def _published(self) -> Published:
+        return Published(self._arms_files)
 
     def _numbered(self, ids: Sequence[int | str]) -> Ints:
         numbers = {arm: self._number(str(arm)) for arm in dict.fromkeys(ids)}

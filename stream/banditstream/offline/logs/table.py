@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from banditstream import tables
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, stated_encoders
-from banditstream.offline.logs.batch import Batch, Pools
+from banditstream.offline.logs.batch import Batch, Original, Pools
 from banditstream.offline.logs.encoding import drop_notes, start_counting
 from banditstream.offline.logs.log import Log, LogOptions, user_hashes
 from banditstream.offline.logs.table_features import TableFeatures, other_columns
@@ -69,6 +70,7 @@ class TableLog(Log):
         self._encoder = self._contexts.encoder
         self._standing_oddities.update(self._contexts.oddities)
         self._features_of: dict[str, Floats] = {}
+        self._described: dict[str, dict[str, Any]] = {}
         if options.arms_table is not None and (arm_encoder is None or arm_encoder.dim):
             self._read_arm_features(open_tables(options.arms_table, [self._columns["arm"]]), arm_encoder)
 
@@ -82,8 +84,9 @@ class TableLog(Log):
         start_counting(features.encoder)
         for file in files:
             for frame in features.frames(file, [self._columns["arm"]]):
-                vectors = features.encode(file, frame, self._standing_oddities)
-                for row, arm in enumerate(self._arms(file, frame)):
+                vectors, arms = features.encode(file, frame, self._standing_oddities), self._arms(file, frame)
+                self._described.update(zip(arms, features.originals(file, frame), strict=True))
+                for row, arm in enumerate(arms):
                     if arm in self._features_of:
                         raise file.refusal(frame, row, f"arm {arm!r} is listed twice")
                     self._features_of[arm] = vectors[row]
@@ -116,7 +119,10 @@ class TableLog(Log):
                     propensities = file.numbers(frame, self._columns["propensity"])
                 times, time_fault = self._times(file, frame)
                 yield Batch(
-                    contexts=self._contexts.encode(file, frame, self._oddities),
+                    contexts=np.zeros((len(frame), self.context_dim))
+                    if self._keeps_originals
+                    else self._contexts.encode(file, frame, self._oddities),
+                    originals=self._originals(file, frame) if self._keeps_originals else None,
                     arms=arms,
                     rewards=np.array(file.numbers(frame, self._columns["reward"])),
                     propensities=np.array(propensities),
@@ -134,6 +140,14 @@ class TableLog(Log):
                     unit=file.unit,
                 )
                 rows += len(frame)
+
+    def _originals(self, file: TableFile, frame: pl.DataFrame) -> NDArray[np.object_]:
+        contexts, arms = self._contexts.originals(file, frame), self._arms(file, frame)
+        users = self._user_ids(file, frame) if "user" in self._columns else [None] * len(frame)
+        rows = zip(contexts, arms, users, strict=True)
+        return Original.column(
+            Original(context, self._described.get(arm), user=user) for context, arm, user in rows
+        )
 
     def _arms(self, file: TableFile, frame: pl.DataFrame) -> pl.Series:
         arms = file.ids(frame, self._columns["arm"])
@@ -181,10 +195,14 @@ class TableLog(Log):
         """`first` is the number of rows before these, which tells strangers apart."""
         if "user" not in self._columns:
             return None
-        users = file.ids(frame, self._columns["user"])
         strangers = "\0" + pl.int_range(first, first + len(frame), eager=True).cast(pl.String)
-        unknown = users.str.to_lowercase().is_in(tables.MISSING).fill_null(True)
-        return user_hashes(strangers.zip_with(unknown, users).to_list())
+        users = self._user_ids(file, frame)
+        return user_hashes(strangers.zip_with(users.is_null(), users).to_list())
+
+    def _user_ids(self, file: TableFile, frame: pl.DataFrame) -> pl.Series:
+        """Null where the user is unknown."""
+        users = file.ids(frame, self._columns["user"])
+        return users.set(users.str.to_lowercase().is_in(tables.MISSING).fill_null(False), None)
 
     def _times(self, file: TableFile, frame: pl.DataFrame) -> tuple[Ints | None, str]:
         """Rows are taken in file order, so a fault here stops only the work that needs times."""

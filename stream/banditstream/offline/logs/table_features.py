@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class TableFeatures:
         self.oddities: dict[str, int] = {}
         self._stated: dict[str, Field] = {}
         self._constant = False
+        self._booleans: set[str] = set()
         if isinstance(encoder, Named):
             self._follow(encoder, files, side)
         elif encoder and encoder.plain:
@@ -56,9 +58,9 @@ class TableFeatures:
                 self.oddities[f"columns left out, as they hold nothing ({some(empty)})"] = len(empty)
                 self.columns = columns = [name for name in columns if name not in found.empty]
                 found = ColumnSurvey(files, columns)
-            self._numeric = found.numeric
+            self._numeric, self._booleans = found.numeric, found.booleans
             if len(found.numeric) < len(columns) or not found.everywhere:
-                self.schema = self._proposed(files, found.booleans)
+                self.schema = self._proposed(files)
                 encoder = Named(self.schema, side)
             elif may_add_constant and columns and not found.spans_constant:
                 self._constant = found.only_flags or found.has_zero_row
@@ -114,13 +116,28 @@ class TableFeatures:
             raise file.refusal(frame, row, cause)
         return vectors
 
-    def _proposed(self, files: Sequence[TableFile], booleans: set[str]) -> Schema:
+    def originals(self, file: TableFile, frame: pl.DataFrame) -> list[dict[str, Any]]:
+        """Each row as an event's object, in which a dotted name is a nested field."""
+        rows: list[dict[str, Any]] = [{} for _ in range(len(frame))]
+        for name, values in self._typed(file, frame).items():
+            is_nested = not any(name.startswith(f"{other}.") for other in self.columns)
+            *groups, last = name.split(".") if is_nested else [name]
+            for row, value in zip(rows, values, strict=True):
+                if value is not None:
+                    reduce(lambda inner, group: inner.setdefault(group, {}), groups, row)[last] = value
+        return rows
+
+    def _typed(self, file: TableFile, frame: pl.DataFrame) -> dict[str, list[Any]]:
+        columns = dict(self._values(file, frame, Counter()))
+        for name in self._booleans:
+            columns[name] = [None if value is None else bool(value) for value in columns[name]]
+        return columns
+
+    def _proposed(self, files: Sequence[TableFile]) -> Schema:
         survey, with_lists = Survey(), set()
         for file in files:
             for frame in file.frames((), self.columns):
-                columns = dict(self._values(file, frame, Counter()))
-                for name in booleans:
-                    columns[name] = [None if value is None else bool(value) for value in columns[name]]
+                columns = self._typed(file, frame)
                 with_lists |= {
                     name for name in set(columns) - self._numeric if any(map(_has_items, columns[name]))
                 }

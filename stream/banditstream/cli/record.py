@@ -42,7 +42,7 @@ def command(
     settings = start(config)
     arm_encoder = stated_encoders(settings)[1] if since else None
     check_unused(folder)
-    with closing(KafkaLink(settings.kafka, needed=ROLES)) as link:
+    with closing(KafkaLink(settings, needed=ROLES)) as link:
         # Effects before their causes, so that every recorded outcome has its decision and impression.
         snapshot = Snapshot(link, ("outcomes", "decisions", "impressions", "clicks", "arms"))
         with progress_bar("Recording", snapshot.size) as advance:

@@ -1,7 +1,7 @@
 import math
 import shutil
 import tempfile
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -180,14 +180,14 @@ def _replay(folder: Path, settings: Settings, out: Path) -> dict[str, Any]:
 def _feed(folder: Path, settings: Settings, speed: float, keep_times: bool) -> dict[str, int]:
     from banditstream.cli._progress import progress_bar
     from banditstream.kafka.link import KafkaLink
+    from banditstream.kafka.places import own_topics
     from banditstream.kafka.sender import Sender
     from banditstream.recording.feed import Feed
 
+    kafka = own_topics(settings).kafka
     with ExitStack() as stack:
-        stack.enter_context(
-            closing(KafkaLink(settings.kafka, needed=("arms", "impressions", "clicks")))
-        )  # fails at once without the topics
-        recording, sender = _open(stack, folder, settings, decisions=False), Sender(settings.kafka)
+        KafkaLink(kafka, needed=("arms", "impressions", "clicks")).close()  # fails at once without the topics
+        recording, sender = _open(stack, folder, settings, decisions=False), Sender(kafka)
         feed = Feed(recording, settings.join, sender, speed, keep_times)
         total = recording.arms.size + recording.impressions.size + recording.clicks.size
         with progress_bar("Sending", total) as advance:

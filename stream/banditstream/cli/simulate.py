@@ -164,6 +164,7 @@ def _send(
     from dataclasses import asdict
 
     from banditstream.cli._progress import progress_bar
+    from banditstream.kafka.places import own_topics
     from banditstream.simulate.caller import Endpoint
     from banditstream.simulate.readers import Readers
     from banditstream.simulate.traffic import run_readers
@@ -173,7 +174,7 @@ def _send(
     readers = Readers(events, settings.join, delay_s, shadow)
     with progress_bar("Decisions", count) as advance:
         run_readers(
-            settings.kafka,
+            own_topics(settings).kafka,
             readers,
             stop_on_signal(),
             events=count or math.inf,

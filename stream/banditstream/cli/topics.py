@@ -27,11 +27,14 @@ def create(partitions: int | None, config: Path | None, as_json: bool) -> None:
 
     Safe to repeat: existing topics are checked and never changed. Exits with 1 if one does not fit.
     """
+    from banditstream.formats.mapping.mapper import Mapper
     from banditstream.kafka import topics
 
     settings = start(config)
+    for role in settings.input.mapped:
+        Mapper(settings, role)  # a faulty mapping is named before any topic is made for it
     created = topics.create_topics(settings, partitions)
-    found = topics.inspect_topics(settings.kafka)
+    found = topics.inspect_topics(settings)
     problems = topics.problems(settings, found, partitions)
     if as_json:
         listed = [

@@ -1,8 +1,11 @@
 """What enters and leaves the engine."""
 
 import base64
+import re
+from bisect import bisect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,10 +20,37 @@ LARGE_BYTES = 16 << 20  # and one of the topics that `topics create` makes
 _KEY_BYTES, _CAUSE_CHARACTERS = 1 << 16, 2000
 
 
+class Origin(msgspec.Struct, array_like=True, gc=False):
+    """Where a record of a mapped role really stands, and what it was before it was mapped."""
+
+    topic: str
+    partition: int
+    value: bytes | None = None  # None where it was native already
+    fields: str = ""  # JSON: the team's path for each native field
+    cause: str = ""  # why it could not be mapped at all
+    copies: int = 1  # native records that it became
+
+    def worded(self, cause: str) -> str:
+        """A cause that names a native field, with the team's own name for that."""
+        paths: dict[str, str] = orjson.loads(self.fields or "{}")
+        for name in re.findall(r"\w[\w.]*\w", re.sub(r"\[\d+\]|: .* field `(?=\w+`$)", _joint, cause)):
+            while name and not (own := [path for path in paths if f"{path}.".startswith(f"{name}.")]):
+                name = name.rpartition(".")[0]
+            if name:
+                return f"{cause} ({name} is read from {', '.join(paths[path] for path in own)})"
+        return cause
+
+
+def _joint(found: re.Match[str]) -> str:
+    """Makes "candidates[2]: Object missing required field `id`" begin with candidates.id."""
+    return "" if found[0].startswith("[") else "."
+
+
 class Records(NamedTuple):
     """A batch from one topic, in offset order within each partition.
 
-    Keys and timestamps (ms, or None) are seldom needed, so they are looked up by row.
+    Keys and timestamps (ms, or None) are seldom needed, so they are looked up by row. Mapped records have
+    an `origin`, and several of them may share an offset.
     """
 
     topic: str
@@ -29,6 +59,7 @@ class Records(NamedTuple):
     offsets: Ints
     key: Callable[[int], bytes | None]
     timestamp: Callable[[int], int | None]
+    origin: Callable[[int], Origin | None] = lambda _: None
 
     def take(self, rows: Ints) -> Records:
         listed = rows.tolist()
@@ -39,7 +70,27 @@ class Records(NamedTuple):
             self.offsets[rows],
             lambda row: self.key(listed[row]),
             lambda row: self.timestamp(listed[row]),
+            lambda row: self.origin(listed[row]),
         )
+
+
+def joined(batches: Sequence[Records]) -> Records:
+    """One or more batches of a topic as one."""
+    if len(batches) == 1:
+        return batches[0]
+    starts = list(accumulate((len(batch.values) for batch in batches), initial=0))
+
+    def by_row(name: str) -> Callable[[int], Any]:
+        look_ups = [getattr(batch, name) for batch in batches]
+        return lambda row: look_ups[(at := bisect(starts, row) - 1)](row - starts[at])
+
+    return Records(
+        batches[0].topic,
+        list(chain.from_iterable(batch.values for batch in batches)),
+        np.concatenate([batch.partitions for batch in batches]),
+        np.concatenate([batch.offsets for batch in batches]),
+        *map(by_row, ("key", "timestamp", "origin")),
+    )
 
 
 def unkeyed(topic: str, values: Sequence[bytes | None], first_offset: int = 0) -> Records:
@@ -70,7 +121,16 @@ class Rejected(NamedTuple):
     @classmethod
     def at(cls, records: Records, row: int, cause: str) -> Rejected:
         partition, offset = int(records.partitions[row]), int(records.offsets[row])
-        return cls(records.topic, partition, offset, records.key(row), records.values[row], cause)
+        rejected = cls(records.topic, partition, offset, records.key(row), records.values[row], cause)
+        return rejected.traced(records.origin(row))
+
+    def traced(self, origin: Origin | None) -> Rejected:
+        """As the team wrote it."""
+        if origin is None:
+            return self
+        value = self.value if origin.value is None else origin.value
+        cause = origin.cause or origin.worded(self.cause)
+        return self._replace(topic=origin.topic, partition=origin.partition, value=value, cause=cause)
 
 
 def dead_letters(rejected: Sequence[Rejected], record_bytes: int = LARGE_BYTES) -> Outgoing:

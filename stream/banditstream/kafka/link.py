@@ -20,13 +20,16 @@ from banditstream.errors import ClusterError, SettingsError
 from banditstream.formats.records import Outgoing
 from banditstream.kafka import clients
 from banditstream.kafka.lookups import Lookups
-from banditstream.kafka.ports import Answer, Assignment, Commit, Interrupted
+from banditstream.kafka.mapped import MappedReader, translators
+from banditstream.kafka.places import Places
+from banditstream.kafka.ports import Answer, Assignment, Commit, Interrupted, Reader
 from banditstream.kafka.reader import KafkaReader
 from banditstream.kafka.topics import ROLES
 from banditstream.kafka.transactions import Transactions
-from banditstream.settings.sections import Kafka, Role
+from banditstream.settings.sections import Kafka, Role, Settings
 
 _TIMEOUT_S, _LEAVE_S = 10.0, 1.0
+_COMMITTED: tuple[Role, ...] = ("relay", "impressions", "clicks", "lessons")
 # After these, an admin client goes on asking by the leaders that it has cached, so it is replaced.
 _MOVED = (
     KafkaError.FENCED_LEADER_EPOCH,
@@ -39,21 +42,27 @@ class KafkaLink:
     """Raises `ClusterError` at once if the cluster does not answer or lacks a topic that is `needed`.
 
     Once `stopping` is true, waits for the cluster end early. Each thread needs its own link, and those of
-    one process differ in `name`.
+    one process differ in `name`. Given whole settings, it reads the inputs through their mappings, and
+    `waits` says whether to outwait a schema registry that is down. Given `[kafka]`, it maps nothing.
     """
 
     def __init__(
         self,
-        kafka: Kafka,
+        settings: Settings | Kafka,
         stopping: Callable[[], bool] = lambda: False,
         name: str = "",
         needed: Sequence[Role] = ROLES,
+        waits: bool = False,
     ) -> None:
+        kafka, whole = (settings.kafka, settings) if isinstance(settings, Settings) else (settings, None)
+        self._places, self._waits = Places(kafka, whole), waits
+        self._translators = translators(whole, self._places) if whole else {}
         self._kafka, self._stopping, self._needed = kafka, stopping, needed
         self._admin = clients.admin(kafka)
         self._transactions = Transactions(kafka, stopping, name)
         self._readers: dict[tuple[Role, str], KafkaReader] = {}
-        self._lookups = Lookups(kafka)
+        self._mapped: dict[KafkaReader, MappedReader] = {}
+        self._lookups = Lookups(kafka, self._places)
         self._group: Consumer | None = None
         self._assignment: Assignment | None = None
         self._epoch = 0
@@ -64,11 +73,15 @@ class KafkaLink:
                 raise ClusterError(str(error)) from None
 
     def partition_counts(self) -> dict[Role, int]:
-        topics = self._topics()
-        names: dict[Role, str] = {role: self._kafka.topic(role) for role in ROLES if role != "sidecar"}
-        if missing := [name for role, name in names.items() if name not in topics and role in self._needed]:
+        sizes = {name: len(topic.partitions) for name, topic in self._topics().items()}
+        absent: dict[Role, set[str]] = {
+            role: set(self._places.topics(role)) - sizes.keys() for role in ROLES if role != "sidecar"
+        }
+        if missing := sorted({name for role in self._needed for name in absent.get(role, ())}):
             raise ClusterError(f"topics are missing ({', '.join(missing)}): run `banditstream topics create`")
-        counts = {role: len(topics[name].partitions) for role, name in names.items() if name in topics}
+        counts: dict[Role, int] = {
+            role: self._places.count(role, sizes) for role in absent if not absent[role]
+        }
         if not all(counts.values()):
             raise Interrupted("the cluster does not know its topics' partitions yet")
         return counts
@@ -119,7 +132,7 @@ class KafkaLink:
             fixed["group.instance.id"] = self._kafka.instance_id
         self._group = clients.consumer(self._kafka, fixed)
         # Only the relay's assignment counts. Offsets of a topic that nobody subscribes to would expire.
-        topics = [self._kafka.topic(role) for role in ("relay", "impressions", "clicks", "lessons")]
+        topics = sorted({topic for role in _COMMITTED for topic in self._places.topics(role)})
         self._group.subscribe(
             topics, on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked
         )
@@ -147,7 +160,8 @@ class KafkaLink:
     ) -> Answer[dict[int, int]]:
         topic = self._kafka.topic(role)
         spec = OffsetSpec.latest() if end else OffsetSpec.earliest()  # type: ignore[no-untyped-call]
-        request = {TopicPartition(topic, partition): spec for partition in partitions}
+        numbers = {self._places.locate(role, partition): partition for partition in partitions}
+        request = {TopicPartition(*place): spec for place in numbers}
         level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
         options = {"isolation_level": level, "request_timeout": _TIMEOUT_S / 2}
         admin = self._admin  # which must outlive the question
@@ -158,7 +172,9 @@ class KafkaLink:
             if wait(futures.values(), wait_s).not_done:
                 return None
             try:
-                offsets = {each.partition: future.result().offset for each, future in futures.items()}
+                offsets = {
+                    numbers[at.topic, at.partition]: each.result().offset for at, each in futures.items()
+                }
             except KafkaException as error:
                 if error.args[0].code() in _MOVED and admin is self._admin:
                     self._admin = clients.admin(self._kafka)
@@ -171,16 +187,18 @@ class KafkaLink:
 
         return answer
 
-    def reader(self, role: Role, purpose: str = "") -> KafkaReader:
-        if (role, purpose) not in self._readers:
-            self._readers[role, purpose] = KafkaReader(self._kafka, role)
-        return self._readers[role, purpose]
+    def reader(self, role: Role, purpose: str = "") -> Reader:
+        if (reader := self._readers.get((role, purpose))) is None:
+            reader = self._readers[role, purpose] = KafkaReader(self._kafka, role, self._places)
+            if role in self._translators:
+                self._mapped[reader] = MappedReader(reader, self._translators[role], self._waits)
+        return self._mapped.get(reader, reader)
 
     def settle(self) -> None:
         self._transactions.connect()
 
     def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit], under: Assignment) -> None:
-        self._transactions.commit(outgoing, offsets, under.membership)
+        self._transactions.commit(outgoing, self._places.offsets(offsets), under.membership)
 
     def close(self) -> None:
         if self._group is not None:

@@ -1,6 +1,5 @@
 """The group's offsets and the topics' partition counts, at once or in the background."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
@@ -8,7 +7,9 @@ from functools import partial
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from banditstream.kafka import clients
+from banditstream.kafka.places import Places
 from banditstream.kafka.ports import Answer, Commit, Interrupted
+from banditstream.kafka.retrying import retrying
 from banditstream.settings.sections import Kafka, Role
 
 _TIMEOUT_S, _BRIEFLY_S = 10.0, 2.0
@@ -23,8 +24,8 @@ _MOVING = (  # a new cluster, or one whose coordinator has just changed
 class Lookups:
     """Through consumers that never join, since the admin client's call can crash if the coordinator dies."""
 
-    def __init__(self, kafka: Kafka) -> None:
-        self._kafka = kafka
+    def __init__(self, kafka: Kafka, places: Places) -> None:
+        self._kafka, self._places = kafka, places
         self._lookups: dict[str, Consumer] = {}
         self._threads = ThreadPoolExecutor(2, "lookups")
 
@@ -43,13 +44,14 @@ class Lookups:
         return self._ask(partial(self._fetch, self._consumer("background"), wanted, _BRIEFLY_S))
 
     def ask_count(self, role: Role) -> Answer[int]:
-        topic, consumer = self._kafka.topic(role), self._consumer("background")
+        topics, consumer = self._places.topics(role), self._consumer("background")
 
         def count() -> int:
-            found = consumer.list_topics(topic, _BRIEFLY_S).topics[topic]
-            if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-                raise KafkaException(found.error)
-            return len(found.partitions)
+            found = {topic: consumer.list_topics(topic, _BRIEFLY_S).topics[topic] for topic in topics}
+            for error in (each.error for each in found.values()):
+                if error and error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    raise KafkaException(error)
+            return sum(len(each.partitions) for each in found.values())
 
         return self._ask(count)
 
@@ -80,29 +82,20 @@ class Lookups:
     def _fetch(
         self, consumer: Consumer, wanted: Mapping[Role, Sequence[int]], timeout_s: float
     ) -> list[Commit]:
-        roles = {self._kafka.topic(role): role for role in wanted}
-        places = [TopicPartition(topic, each) for topic, role in roles.items() for each in wanted[role]]
-        if not places:
+        places = {(role, each): self._places.locate(role, each) for role in wanted for each in wanted[role]}
+        if not (asked := [TopicPartition(*place) for place in set(places.values())]):
             return []
-        deadline = time.monotonic() + _TIMEOUT_S
-        while True:
-            try:
-                found = consumer.committed(places, timeout_s)
-                break
-            except KafkaException as error:
-                if error.args[0].code() not in _MOVING or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.1)
-            finally:
-                consumer.poll(0)
-        for each in found:
+        try:
+            answers = retrying(
+                partial(consumer.committed, asked, timeout_s), lambda e: e.code() in _MOVING, _TIMEOUT_S
+            )
+        finally:
+            consumer.poll(0)
+        for each in answers:
             if each.error:
                 raise KafkaException(each.error)
-        return [
-            Commit(roles[each.topic], each.partition, each.offset, each.metadata or "")
-            for each in found
-            if each.offset >= 0
-        ]
+        found = {(each.topic, each.partition): each for each in answers}
+        return list(filter(None, (Places.commit(*name, found[place]) for name, place in places.items())))
 
     def _failure(self, error: KafkaException) -> Interrupted:
         return Interrupted(f"asking for offsets or partitions: {clients.describe(self._kafka, error)}")

@@ -12,6 +12,7 @@ from banditstream.arrays import Ints
 from banditstream.errors import ClusterError
 from banditstream.formats.records import Records, unkeyed
 from banditstream.kafka import clients
+from banditstream.kafka.places import Places
 from banditstream.kafka.ports import Interrupted
 from banditstream.settings.sections import Kafka, Role
 
@@ -22,9 +23,10 @@ _UNREADABLE = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT
 class KafkaReader:
     """Outside any group, so it may be left unread for any time. See `kafka.ports.Reader`."""
 
-    def __init__(self, kafka: Kafka, role: Role) -> None:
+    def __init__(self, kafka: Kafka, role: Role, places: Places | None = None) -> None:
         self.positions: Ints = np.zeros(0, np.int64)
         self._kafka, self._topic = kafka, kafka.topic(role)
+        self._role, self._places = role, places or Places(kafka)
         self._consumer = clients.consumer(kafka, {"enable.partition.eof": True})
         self._nothing = unkeyed(self._topic, [])
         self._partitions: list[int] = []
@@ -51,6 +53,9 @@ class KafkaReader:
         if events:
             messages = list(filterfalse(Message.error, messages))
         partitions = np.fromiter(map(Message.partition, messages), np.int64, len(messages))
+        if len(firsts := self._places.firsts(self._role)) > 1:
+            topics: Any = map(Message.topic, messages)
+            partitions += np.fromiter(map(firsts.__getitem__, topics), np.int64, len(messages))
         offsets = np.fromiter(map(Message.offset, messages), np.int64, len(messages))
         self.positions[partitions] = offsets + 1
         for event in events:
@@ -71,15 +76,18 @@ class KafkaReader:
         """This drops what was fetched but not read, so reading goes on from `positions` exactly."""
         wanted = [partition for partition in self._partitions if partition not in self._paused]
         self._consumer.assign(
-            [TopicPartition(self._topic, each, int(self.positions[each])) for each in wanted]
+            [
+                TopicPartition(*self._places.locate(self._role, each), int(self.positions[each]))
+                for each in wanted
+            ]
         )
 
     def _handle(self, event: Any) -> None:
-        code, partition = event.error().code(), event.partition()
-        if code == KafkaError._PARTITION_EOF:
+        if (code := event.error().code()) == KafkaError._PARTITION_EOF:
+            partition = self._places.firsts(self._role)[event.topic()] + event.partition()
             self.positions[partition] = max(self.positions[partition], event.offset())
             return
-        cause = f"reading {self._topic}: {clients.describe(self._kafka, event.error())}"
+        cause = f"reading {event.topic() or self._topic}: {clients.describe(self._kafka, event.error())}"
         if code in _REFUSED or code in _UNREADABLE:
             raise ClusterError(cause)
         if code == KafkaError._AUTO_OFFSET_RESET or event.error().fatal():

@@ -8,10 +8,12 @@ from typing import NamedTuple, get_args
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, ClusterMetadata  # type: ignore[attr-defined]
 
-from banditstream.errors import ClusterError, SettingsError
+from banditstream.errors import ClusterError
 from banditstream.formats.records import LARGE_BYTES, STOCK_BYTES
 from banditstream.kafka import clients
 from banditstream.kafka.brokers import ANSWER_S, Brokers, config_of
+from banditstream.kafka.places import check_names, own_topics
+from banditstream.settings.inputs import INPUT_ROLES
 from banditstream.settings.sections import Kafka, Role, Settings
 
 DEFAULT_PARTITIONS = 12
@@ -46,6 +48,7 @@ class Topic(NamedTuple):
     partitions: int
     replicas: int
     config: dict[str, str]
+    theirs: bool = False  # a team's own, which is read through a mapping
 
 
 def wanted_config(settings: Settings, role: Role) -> dict[str, str]:
@@ -87,43 +90,58 @@ def create_topics(settings: Settings, partitions: int | None = None) -> list[str
     Existing topics are never changed. New partitioned topics take the count of the decisions if they exist,
     else `partitions`, else that of an existing input.
     """
-    kafka = settings.kafka
-    names = {role: kafka.topic(role) for role in ROLES}
-    if len(set(names.values())) < len(names):
-        raise SettingsError("kafka.topics gives two topics the same name")
-    with _admin(kafka, "create the topics") as (admin, cluster):
+    check_names(settings)
+    wanted = _wanted(settings)
+    with _admin(settings.kafka, "create the topics") as (admin, cluster):
         counts = {
-            role: len(cluster.topics[name].partitions)
-            for role, name in names.items()
-            if name in cluster.topics
+            topic.role: len(cluster.topics[topic.name].partitions)
+            for topic in wanted
+            if topic.name in cluster.topics
         }
         existing = [counts[role] for role in PARTITIONED if role in counts]
         count = counts.get("decisions") or partitions or (existing[0] if existing else DEFAULT_PARTITIONS)
         brokers, created = Brokers(admin, cluster), []
-        missing = {role: name for role, name in names.items() if name not in cluster.topics}
+        missing = {topic.name: topic.role for topic in wanted if topic.name not in cluster.topics}
         _refuse(brokers.problems())
-        for role, name in missing.items():
+        for name, role in missing.items():
             with _ignoring(KafkaError.TOPIC_ALREADY_EXISTS):
                 brokers.create(name, count if role in PARTITIONED else 1, wanted_config(settings, role))
                 created.append(name)
-        _wait_for_leaders(admin, missing.values())
+        _wait_for_leaders(admin, missing)
     return created
 
 
-def inspect_topics(kafka: Kafka) -> list[Topic]:
-    """One entry for each role. Raises `ClusterError` when the cluster does not answer."""
-    topics = []
+def _wanted(settings: Settings | Kafka) -> list[Topic]:
+    """A topic for each role, and then the team's. One that several roles read has the first of them."""
+    whole = settings if isinstance(settings, Settings) else Settings(settings)
+    own = own_topics(whole).kafka
+    theirs = {whole.kafka.topic(role): role for role in INPUT_ROLES[::-1] if role in whole.input.mapped}
+    return [
+        *(Topic(role, own.topic(role), 0, 0, {}) for role in ROLES),
+        *(Topic(role, name, 0, 0, {}, theirs=True) for name, role in theirs.items()),
+    ]
+
+
+def inspect_topics(settings: Settings | Kafka) -> list[Topic]:
+    """Raises `ClusterError` when the cluster does not answer."""
+    return inspect_cluster(settings)[0]
+
+
+def inspect_cluster(settings: Settings | Kafka) -> tuple[list[Topic], list[str]]:
+    """The topics, and why the brokers could run no worker. A team's topic may hide its settings."""
+    topics, kafka = [], settings.kafka if isinstance(settings, Settings) else settings
     with _admin(kafka, "read the topics' settings") as (admin, cluster):
-        for role in ROLES:
-            name = kafka.topic(role)
-            topic = Topic(role, name, 0, 0, {})
-            if name in cluster.topics:
-                partitions = cluster.topics[name].partitions.values()
+        for topic in _wanted(settings):
+            if topic.name in cluster.topics:
+                partitions = cluster.topics[topic.name].partitions.values()
                 replicas = min((len(partition.replicas) for partition in partitions), default=0)
-                with _ignoring(KafkaError.UNKNOWN_TOPIC_OR_PART):  # it is just being deleted
-                    topic = Topic(role, name, len(partitions), replicas, config_of(admin, name))
+                found = topic._replace(partitions=len(partitions), replicas=replicas)
+                topic = found if topic.theirs else topic
+                hidden = [KafkaError.TOPIC_AUTHORIZATION_FAILED] * topic.theirs
+                with _ignoring(KafkaError.UNKNOWN_TOPIC_OR_PART, *hidden):  # it is just being deleted
+                    topic = found._replace(config=config_of(admin, topic.name))
             topics.append(topic)
-    return topics
+        return topics, Brokers(admin, cluster).problems()
 
 
 def problems(settings: Settings, topics: Iterable[Topic], partitions: int | None = None) -> list[str]:
@@ -133,7 +151,7 @@ def problems(settings: Settings, topics: Iterable[Topic], partitions: int | None
         if not topic.partitions:
             found.append(f"{topic.name} does not exist: run `banditstream topics create`")
             continue
-        if topic.role not in (*PARTITIONED, "dead_letters") and topic.partitions != 1:
+        if not topic.theirs and topic.role not in (*PARTITIONED, "dead_letters") and topic.partitions != 1:
             found.append(f"{topic.name} has {topic.partitions} partitions: create it again with 1")
         if topic.role == "relay" and partitions not in (None, topic.partitions):
             found.append(
@@ -149,7 +167,8 @@ def check_for_worker(settings: Settings) -> int:
 
     Where the worker may not read the topics' settings, it goes on and assumes a stock broker's limit.
     """
-    kafka = settings.kafka
+    check_names(settings)
+    kafka = own_topics(settings).kafka
     configs: dict[Role, dict[str, str]] = {}
     admin = clients.admin(kafka)
     with suppress(KafkaException):
@@ -166,20 +185,15 @@ def check_for_worker(settings: Settings) -> int:
     return max(min(limits), STOCK_BYTES)
 
 
-def cluster_problems(kafka: Kafka) -> list[str]:
-    with _admin(kafka, "read the brokers' settings") as (admin, cluster):
-        return Brokers(admin, cluster).problems()
-
-
 def _refuse(found: list[str]) -> None:
     if found:
         raise ClusterError("; ".join(found))
 
 
 def delete_topics(kafka: Kafka) -> None:
-    """Delete this deployment's topics, and no others, with everything in them."""
+    """Delete the topics that these settings name, and no others, with everything in them."""
     with _admin(kafka, "delete the topics") as (admin, _):
-        for future in admin.delete_topics([kafka.topic(role) for role in ROLES]).values():
+        for future in admin.delete_topics(list({kafka.topic(role) for role in ROLES})).values():
             with _ignoring(KafkaError.UNKNOWN_TOPIC_OR_PART):
                 future.result()
 
@@ -200,8 +214,9 @@ def partitions_of(consumer: Consumer, kafka: Kafka, role: Role) -> list[TopicPar
 
 
 def _harms(settings: Settings, topic: Topic) -> list[str]:
-    wanted, policy, harms = wanted_config(settings, topic.role), topic.config["cleanup.policy"], []
-    if wanted["cleanup.policy"] == "compact" and policy != "compact":
+    wanted, policy, harms = wanted_config(settings, topic.role), topic.config.get("cleanup.policy", ""), []
+    # The model keeps the pool, so a team's own catalogue may be kept in any way.
+    if wanted["cleanup.policy"] == "compact" and policy != "compact" and not topic.theirs:
         harms.append(("cleanup.policy", "retention will delete live state"))
     if topic.role in (*PARTITIONED, "lessons") and topic.role != "ledger" and "compact" in policy:
         harms.append(("cleanup.policy", "compaction may remove records that are still needed"))
@@ -237,11 +252,11 @@ def _admin(kafka: Kafka, purpose: str) -> Iterator[tuple[AdminClient, ClusterMet
 
 
 @contextmanager
-def _ignoring(code: int) -> Iterator[None]:
+def _ignoring(*codes: int) -> Iterator[None]:
     try:
         yield
     except KafkaException as error:
-        if error.args[0].code() != code:
+        if error.args[0].code() not in codes:
             raise
 
 

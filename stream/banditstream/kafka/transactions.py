@@ -1,7 +1,6 @@
 """Writes records and consumer offsets in one transaction."""
 
 import threading
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,7 +14,8 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 from banditstream.errors import ClusterError
 from banditstream.formats.records import Outgoing
 from banditstream.kafka import clients
-from banditstream.kafka.ports import Commit, Interrupted
+from banditstream.kafka.ports import Interrupted
+from banditstream.kafka.retrying import retrying
 from banditstream.settings.sections import Kafka
 
 _CALL_S = 5.0  # offsets are sent again from the start after each wait, so it must suit a slow broker
@@ -53,7 +53,9 @@ class Transactions:
             self._producer = producer
         return self._producer
 
-    def commit(self, outgoing: Iterable[Outgoing], offsets: Iterable[Commit], membership: Any) -> None:
+    def commit(
+        self, outgoing: Iterable[Outgoing], offsets: Iterable[TopicPartition], membership: Any
+    ) -> None:
         """`membership` fences a transaction that has offsets to one generation of the group."""
         producer, kafka = self.connect(), self._kafka
         try:
@@ -65,7 +67,7 @@ class Transactions:
                     queued_bytes = 0
                 queued_bytes += len(values) * len(values[0] or b"") if values else 0
                 deque(map(producer.produce, repeat(kafka.topic(role)), values, keys, partitions), maxlen=0)
-            if positions := [TopicPartition(kafka.topic(each.role), *each[1:]) for each in offsets]:
+            if positions := list(offsets):
                 send = partial(producer.send_offsets_to_transaction, positions, membership)
                 self._retrying(partial(_or_give_up, send))
             self._retrying(producer.commit_transaction)
@@ -93,14 +95,7 @@ class Transactions:
 
     def _retrying(self, call: Callable[[float], None]) -> None:
         """A call that timed out may still succeed, so it is repeated rather than aborted."""
-        deadline = time.monotonic() + _RETRY_S
-        while True:
-            try:
-                return call(_CALL_S)
-            except KafkaException as error:
-                if not error.args[0].retriable() or time.monotonic() > deadline or self._stopping():
-                    raise
-                time.sleep(0.01)
+        retrying(partial(call, _CALL_S), lambda error: error.retriable() and not self._stopping(), _RETRY_S)
 
 
 def _or_give_up(call: Callable[[float], None], wait_s: float) -> None:

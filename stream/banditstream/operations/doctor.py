@@ -60,14 +60,14 @@ class Doctor:
 
     def _check_cluster(self) -> Iterator[Finding]:
         self._check = "connection"
-        found = topics.inspect_topics(self._kafka)
+        found, problems = topics.inspect_cluster(self._settings)
         yield Finding("connection", "ok", f"Kafka answers at {self._kafka.bootstrap_servers}")
-        yield from (Finding("connection", "fault", each) for each in topics.cluster_problems(self._kafka))
+        yield from (Finding("connection", "fault", each) for each in problems)
         yield from self._check_topics(found)
         if not all(topic.partitions for topic in found if topic.role != "sidecar"):
             return
         counts = {topic.role: topic.partitions for topic in found}
-        with connected(self._kafka) as link:
+        with connected(self._settings) as link:
             self._check = "events"
             roles: tuple[Role, ...] = ("impressions", "clicks", "decisions")
             impressions, clicks, decisions = (

@@ -56,7 +56,7 @@ _Scores = tuple[list[str], Floats, Floats, Callable[[list[int]], list[dict[str, 
 
 def explain(settings: Settings, impression: str) -> dict[str, Any]:
     """The document of `banditstream explain`. Raises `InputError` if there is no such decision."""
-    with connected(settings.kafka) as link:
+    with connected(settings) as link:
         waiter = patient(link)
         decision = _find(settings, waiter, impression)
         settings = settings.of(decision.placement or "")
@@ -248,7 +248,7 @@ def feature_report(settings: Settings, link: Link, journal: Journal) -> dict[str
 
 def show(settings: Settings) -> dict[str, Any]:
     """The document of `model show`."""
-    with connected(settings.kafka) as link:
+    with connected(settings) as link:
         journal = check_placement(follow(settings, patient(link)))
         others = {"placement": settings.placement, "placements": sorted(filter(None, journal.models.each))}
         return describe(journal) | others | feature_report(settings, link, journal)
@@ -256,7 +256,7 @@ def show(settings: Settings) -> dict[str, Any]:
 
 def for_dashboard(settings: Settings) -> dict[str, Any]:
     """The feature report, unless solving the model would take more memory than a sidecar should."""
-    with connected(settings.kafka) as link:
+    with connected(settings) as link:
         journal = follow(settings, patient(link))
         cells = journal.knowledge.cells
         if isinstance(cells, Cells) and cells.rows.nbytes > _DASHBOARD_BYTES:

@@ -41,7 +41,7 @@ def forget(settings: Settings, since_ms: int | None, until_ms: int | None, user:
     rule = Forget(since_ms or 0, until_ms or now_ms + (SKEW_MS if user else 0), key)
     if rule.since_ms >= rule.until_ms:
         raise InputError("--since is in the future: give --until as well")
-    with connected(settings.kafka) as link:
+    with connected(settings) as link:
         waiter = patient(link)
         replica, first = Replica(settings, waiter), waiter.offsets("lessons", [0], end=False)[0]
         check_placement(journal := replica.journal)

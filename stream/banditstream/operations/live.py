@@ -21,16 +21,15 @@ from banditstream.model.statistics import COUNT, OPEN, REWARD, add_rows, columns
 from banditstream.model.wide import kernels as wide
 from banditstream.model.wide.chooser import exploration
 from banditstream.settings import Settings
-from banditstream.settings.sections import Kafka
 
 _PATIENCE_S = 120.0
 
 
 @contextmanager
-def connected(kafka: Kafka) -> Iterator[KafkaLink]:
+def connected(settings: Settings) -> Iterator[KafkaLink]:
     """A link whose failures end the command with `ClusterError`, where a worker would try again."""
     try:
-        with closing(KafkaLink(kafka)) as link:
+        with closing(KafkaLink(settings)) as link:
             yield link
     except Interrupted as error:
         raise ClusterError(str(error)) from None
@@ -68,7 +67,7 @@ def follow(settings: Settings, waiter: Waiter) -> Journal:
 
 def read_model(settings: Settings) -> Journal:
     """Raises `SettingsError` if the stored model does not fit the settings, or `ClusterError`."""
-    with connected(settings.kafka) as link:
+    with connected(settings) as link:
         return check_placement(follow(settings, patient(link)))
 
 

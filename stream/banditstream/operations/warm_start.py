@@ -146,7 +146,7 @@ def _commit(settings: Settings, records: Callable[[int], Iterator[Outgoing]]) ->
     # Imports share one transactional id, so a later one fences an earlier one before it looks.
     kafka = replace(settings.kafka, instance_id="model-import")
     kafka = replace(kafka, client={"transaction.timeout.ms": "300000", **kafka.client})
-    with connected(kafka) as link:
+    with connected(replace(settings, kafka=kafka)) as link:
         link.settle()
         waiter = patient(link)
         knowledge = follow(settings, waiter).knowledge

@@ -1,8 +1,10 @@
-"""The section `[input]`: how a team's own events become impressions, clicks and arms."""
+"""The section `[input]`: how a team's own events become impressions, clicks and arms. See docs/inputs.md."""
 
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from msgspec import Struct, field
+
+INPUT_ROLES: Final = ("impressions", "clicks", "arms")
 
 
 class Source(Struct, frozen=True):
@@ -16,3 +18,16 @@ class Input(Struct, frozen=True):
     impressions: Source = field(default_factory=Source)
     clicks: Source = field(default_factory=Source)
     arms: Source = field(default_factory=Source)
+
+    @property
+    def mapped(self) -> dict[str, Source]:
+        """The roles whose topics are a team's own, and not in the native format."""
+        return {role: source for role in INPUT_ROLES if (source := getattr(self, role)) != Source()}
+
+    def label(self, role: str, topic: str) -> str:
+        """Names a role's partitions in stored state. Mapped roles number theirs apart, and may share one."""
+        return f"{role}:{topic}" if role in self.mapped else topic
+
+    def __repr__(self) -> str:
+        # The registry's address and its client's settings may hold passwords.
+        return f"Input({self.mapped!r}, ...)"

@@ -125,7 +125,7 @@ class Deployment:
             process.kill()
         self._producers.clear()
         try:
-            topics.delete_topics(self.settings.kafka)
+            topics.delete_topics(self.settings)
         except ClusterError:
             if not failure:
                 raise

@@ -14,6 +14,7 @@ from banditstream.following.keeper import Keeper
 from banditstream.following.replica import ArmsFeed
 from banditstream.formats.records import Records
 from banditstream.kafka.link import KafkaLink
+from banditstream.kafka.places import own_topics
 from banditstream.kafka.ports import Interrupted
 from banditstream.kafka.waiting import Waiter
 from banditstream.settings import Settings
@@ -29,6 +30,9 @@ class Follower:
 
     def __init__(self, settings: Settings, desk: Desk, ready: bool) -> None:
         """`ready` says that the desk has a model already."""
+        settings = own_topics(
+            settings, ("impressions", "clicks")
+        )  # of a team's topics it reads only the arms
         # With an instance id, a keeper would end the transactions of the worker that has the same.
         self._settings = replace(settings, kafka=replace(settings.kafka, instance_id=""))
         self._desk = desk
@@ -47,7 +51,7 @@ class Follower:
     def _run(self) -> None:
         while not self._stop.is_set():
             try:
-                self._link = KafkaLink(self._settings.kafka, self._stop.is_set, needed=_NEEDED)
+                self._link = KafkaLink(self._settings, self._stop.is_set, needed=_NEEDED)
                 with closing(self._link):
                     self._follow(self._link)
             except Interrupted as error:

@@ -12,6 +12,7 @@ from banditstream.engine.joining.outages import Span, merged
 from banditstream.errors import ClusterError
 from banditstream.formats.events import REWARD_PATIENCE_MS, Click
 from banditstream.kafka.outbox import Outbox
+from banditstream.kafka.places import own_topics
 from banditstream.settings import Settings
 
 _WARN_EVERY_S = 10.0
@@ -30,8 +31,9 @@ class Post:
         self._window_ms = settings.join.window_ms
         # A click waits only so long for its impression, which would then pass for a visit with no click.
         patience_ms = max(1000, min(settings.join.open_ms, 30_000))
-        self._impressions = Outbox(settings.kafka, "impressions", patience_ms, self._dropped)
-        self._clicks = Outbox(settings.kafka, "clicks", REWARD_PATIENCE_MS)
+        kafka = own_topics(settings).kafka
+        self._impressions = Outbox(kafka, "impressions", patience_ms, self._dropped)
+        self._clicks = Outbox(kafka, "clicks", REWARD_PATIENCE_MS)
         self.log = self._impressions.send
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._outages: list[Span] = []  # that the workers have yet to be told of

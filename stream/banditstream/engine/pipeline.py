@@ -328,7 +328,9 @@ class Engine:
         topic = self.settings.kafka.topic("clicks")
         for parcel in (each.parcel for each in armless):
             self._rejected.append(
-                Rejected(topic, parcel.partition, parcel.offset, parcel.key, parcel.value, _ARMLESS)
+                Rejected(topic, parcel.partition, parcel.offset, parcel.key, parcel.value, _ARMLESS).traced(
+                    parcel.origin
+                )
             )
 
     def dead_letters(self) -> list[Outgoing]:

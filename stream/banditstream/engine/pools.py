@@ -83,12 +83,12 @@ class Pools:
             if address.retired and not address.placement:
                 everywhere.append(row)
         edits: dict[str, Edits] = {}
-        rejected: dict[tuple[int, int], Rejected] = {}
+        rejected: dict[tuple[str, int, int], Rejected] = {}
         for name in dict.fromkeys([*self.own, *rows]):
             if own := sorted({*rows[name], *everywhere}):
                 edits[name], faults = self._read(name, records.take(np.array(own)))
-                ours = {(records.partitions.item(row), records.offsets.item(row)) for row in rows[name]}
-                rejected |= {place: bad for bad in faults if (place := (bad.partition, bad.offset)) in ours}
+                ours = {Rejected.at(records, row, "")[:3] for row in rows[name]} if faults else set()
+                rejected |= {bad[:3]: bad for bad in faults if bad[:3] in ours}
         passed = dict(zip(records.partitions.tolist(), (records.offsets + 1).tolist(), strict=True))
         for pool in self.own.values():
             pool.offsets.update(passed)

@@ -20,7 +20,7 @@ LARGE_BYTES = 16 << 20  # and one of the topics that `topics create` makes
 _KEY_BYTES, _CAUSE_CHARACTERS = 1 << 16, 2000
 
 
-class Origin(msgspec.Struct, array_like=True, gc=False):
+class Origin(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """Where a record of a mapped role really stands, and what it was before it was mapped."""
 
     topic: str
@@ -28,7 +28,6 @@ class Origin(msgspec.Struct, array_like=True, gc=False):
     value: bytes | None = None  # None where it was native already
     fields: str = ""  # JSON: the team's path for each native field
     cause: str = ""  # why it could not be mapped at all
-    copies: int = 1  # native records that it became
 
     def worded(self, cause: str) -> str:
         """A cause that names a native field, with the team's own name for that."""

@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from banditstream.arrays import Ints, Mask
 from banditstream.formats.ledger import Deed, Place, Touch
-from banditstream.formats.records import Records, check_version, decode_own
+from banditstream.formats.records import Origin, Records, check_version, decode_own
 
 VERSION = 2
 
 
-class Parcel(Struct, array_like=True, gc=False):
+class Parcel(Struct, array_like=True, omit_defaults=True, gc=False):
     """An input record for another shard: where it stood, when it came, its time, and the record itself."""
 
     partition: int
@@ -23,6 +23,7 @@ class Parcel(Struct, array_like=True, gc=False):
     ts: int
     key: bytes | None
     value: bytes | None
+    origin: Origin | None = None  # of a mapped role: the real topic and partition
 
 
 class ImpressionParcel(Parcel, tag=f"impression/{VERSION}", gc=False):

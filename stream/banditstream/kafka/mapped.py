@@ -1,7 +1,6 @@
 """Reads a team's own topic as if it held native records."""
 
 import time
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -65,7 +64,7 @@ class Translator:
         if native:
             natives = [natives[at] for at in order.argsort(kind="stable").tolist()]
             order.sort()
-        rows, copies = order.tolist(), cache(lambda: Counter(rows))
+        rows = order.tolist()
         partitions, locate, fields = records.partitions.tolist(), self._places.locate, self.mapper.fields
 
         def origin(at: int) -> Origin:
@@ -73,7 +72,7 @@ class Translator:
             place = locate(self._role, partitions[row])
             if partitions[row] < first:
                 return Origin(*place)
-            return Origin(*place, records.values[row], fields, causes.get(row, ""), copies()[row])
+            return Origin(*place, records.values[row], fields, causes.get(row, ""))
 
         return Records(
             records.topic,

@@ -17,6 +17,7 @@ from banditstream.settings.inputs import INPUT_ROLES, Source
 from banditstream.settings.sections import Kafka, Role, Settings
 
 _SHARED = '{"roles":'
+_READ_TOGETHER: tuple[Role, ...] = ("impressions", "clicks")  # one worker commits both for a partition
 
 
 class _Offsets(msgspec.Struct):
@@ -63,6 +64,9 @@ class Places:
         counts = [partitions.get(topic, 0) for topic in self.topics(role)]
         if len(counts) > 1 and counts[0] and self._first.setdefault(role, counts[0]) != counts[0]:
             raise ClusterError(f"{self._own.topic(role)} no longer has {self._first[role]} partitions")
+        if self._shared and len({self._first.get(each) for each in _READ_TOGETHER} - {None}) > 1:
+            names = " and ".join(map(self._own.topic, _READ_TOGETHER))
+            raise ClusterError(f"{names} must have equally many partitions, since their roles share a topic")
         return sum(counts) if all(counts) else 0
 
     def firsts(self, role: Role) -> dict[str, int]:

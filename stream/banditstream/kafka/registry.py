@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 import structlog
 
 from banditstream.errors import BanditStreamError, InputError, SettingsError
+from banditstream.formats.mapping.rules import flattened
 from banditstream.settings.inputs import Input
 
 FRAME = 5  # a zero and the schema's id
@@ -122,7 +123,7 @@ def _installed(module: str) -> bool:
 
 def _client_config(settings: Input) -> tuple[dict[str, Any], list[str]]:
     """With the secrets in it. A password is taken out of the address, which libraries and messages repeat."""
-    config = {"timeout": _TIMEOUT_S, "max.retries": 0}
+    config = {"timeout": _TIMEOUT_S, "max.retries": 0, **dict(flattened(settings.registry_client))}
     urls = []
     for address in settings.schema_registry.split(","):
         scheme, _, rest = address.strip().partition("://")

@@ -190,10 +190,13 @@ def _refuse(found: list[str]) -> None:
         raise ClusterError("; ".join(found))
 
 
-def delete_topics(kafka: Kafka) -> None:
+def delete_topics(settings: Settings | Kafka) -> None:
     """Delete the topics that these settings name, and no others, with everything in them."""
-    with _admin(kafka, "delete the topics") as (admin, _):
-        for future in admin.delete_topics(list({kafka.topic(role) for role in ROLES})).values():
+    with _admin(settings.kafka if isinstance(settings, Settings) else settings, "delete the topics") as (
+        admin,
+        _,
+    ):
+        for future in admin.delete_topics(list({topic.name for topic in _wanted(settings)})).values():
             with _ignoring(KafkaError.UNKNOWN_TOPIC_OR_PART):
                 future.result()
 

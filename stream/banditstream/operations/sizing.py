@@ -99,14 +99,15 @@ def measure(
     with ExitStack() as cleanup:
         say(f"Creating topics that start with {settings.kafka.topic_prefix}")
         topics.inspect_topics(settings.kafka)  # an unreachable cluster fails once, with nothing to remove
-        cleanup.callback(topics.delete_topics, settings.kafka)
-        cleanup.callback(topics.delete_topics, own := own_topics(settings).kafka)
+        cleanup.callback(topics.delete_topics, settings)
         topics.create_topics(settings, partitions)
         cleanup.callback(delete_group, settings.kafka)
         say("Starting a worker")
         worker = cleanup.enter_context(_running(config, environ))
         worker.logged("worker ready")
-        load = cleanup.enter_context(loading(own, site_events(settings, site, 0), worker.check))
+        load = cleanup.enter_context(
+            loading(own_topics(settings).kafka, site_events(settings, site, 0), worker.check)
+        )
         figures = _throughput(load, worker, events, say)
         say(f"Sending {rate:,.0f} impressions a second")
         p50, p99 = np.percentile(load.latencies_ms(rate, 5.0), [50, 99]).tolist()

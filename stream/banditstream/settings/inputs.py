@@ -15,6 +15,7 @@ class Source(Struct, frozen=True):
 
 class Input(Struct, frozen=True):
     schema_registry: str = ""
+    registry_client: dict[str, Any] = field(default_factory=dict)
     impressions: Source = field(default_factory=Source)
     clicks: Source = field(default_factory=Source)
     arms: Source = field(default_factory=Source)
@@ -23,10 +24,6 @@ class Input(Struct, frozen=True):
     def mapped(self) -> dict[str, Source]:
         """The roles whose topics are a team's own, and not in the native format."""
         return {role: source for role in INPUT_ROLES if (source := getattr(self, role)) != Source()}
-
-    def label(self, role: str, topic: str) -> str:
-        """Names a role's partitions in stored state. Mapped roles number theirs apart, and may share one."""
-        return f"{role}:{topic}" if role in self.mapped else topic
 
     def __repr__(self) -> str:
         # The registry's address and its client's settings may hold passwords.

@@ -186,6 +186,10 @@ class Settings(Struct, frozen=True):
     def _general(self) -> Placement:
         return Placement(self.model, self.features, self.buckets)
 
+    def label(self, role: Role) -> str:
+        """Names an input's partitions in stored state. Mapped roles may share a topic."""
+        return f"{role}:" * (role in self.input.mapped) + self.kafka.topic(role)
+
     def of(self, placement: str) -> Settings:
         """The same deployment, as another placement sees it."""
         own = general = self._general

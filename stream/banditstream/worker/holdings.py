@@ -62,11 +62,11 @@ class Holdings:
             self.clocks[role][self.partitions[role]] = engine.recent[role].medians(self.partitions[role])[0]
         asks = joiner.crowded, joiner.needs_ms(now_ms)
         positions = {role: reader.positions.tolist() for role, reader in self.readers.items()}
-        shards, values, topic = [], [], engine.settings.kafka.topic
+        shards, values, labels = [], [], {role: engine.settings.label(role) for role in INPUTS}
         for shard, claim in self.claims.items():
             join, tail = joiner.joins[shard], joiner.tails.item(shard)
             inputs = {
-                topic(role): {each: positions[role][each] for each in claim.starts[role]} for role in INPUTS
+                labels[role]: {each: positions[role][each] for each in claim.starts[role]} for role in INPUTS
             }
             state = join.changes, join.attribution.serial, inputs, asks, engine.layout
             if state == claim.written and now_ms < claim.written_ms + _IDLE_MS:

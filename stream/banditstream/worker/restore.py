@@ -162,7 +162,8 @@ class Restore:
                 kafka.topic("impressions"): {shard: old.impressions_next},
                 kafka.topic("clicks"): {shard: old.clicks_next},
             }
-        starts = {role: self._starts(shard, plan, role, noted.get(kafka.topic(role), {})) for role in INPUTS}
+        label = self._engine.settings.label
+        starts = {role: self._starts(shard, plan, role, noted.get(label(role), {})) for role in INPUTS}
         starts["relay"] = {
             shard: _within(plan.checkpoint.relay_next if plan.checkpoint else bookmark.relay_from, kept)
         }

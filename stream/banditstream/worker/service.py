@@ -32,12 +32,13 @@ def run_worker(
     deciders.load_policies()
     listen = settings.worker
     with ExitStack() as stack:
-        link = stack.enter_context(closing(KafkaLink(settings.kafka, stop.is_set, needed=_SHARED)))
+        link = stack.enter_context(closing(KafkaLink(settings, stop.is_set, needed=_SHARED, waits=True)))
         if stop.is_set():
             return
         if not link.partition_counts().keys() >= _OWN:
             create_topics(settings)
-        record_bytes, second = check_for_worker(settings), KafkaLink(settings.kafka, stop.is_set, "learner")
+        record_bytes = check_for_worker(settings)
+        second = KafkaLink(settings, stop.is_set, "learner", waits=True)
         member = Member(
             settings,
             (link, second),

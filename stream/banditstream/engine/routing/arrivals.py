@@ -10,7 +10,7 @@ import numpy as np
 from banditstream.arrays import Ints, Mask
 from banditstream.formats import relay, text
 from banditstream.formats.events import MAX_LOGGED_BYTES, Arm, Click, Decoded, Impression, RawImpression
-from banditstream.formats.records import Outgoing, Records
+from banditstream.formats.records import Origin, Outgoing, Records
 from banditstream.formats.relay import ClickParcel, Parcel
 
 _SURELY_FITS = 100_000
@@ -37,7 +37,13 @@ class Arrivals[Event: (Impression, Click, Arm)](Decoded[Event]):
         partitions, offsets, arrived_ms = places.reshape(-1, 3).T
         values = [each.value for each in parcels]
         records = Records(
-            topic, values, partitions, offsets, lambda at: parcels[at].key, lambda at: parcels[at].ts
+            topic,
+            values,
+            partitions,
+            offsets,
+            lambda at: parcels[at].key,
+            lambda at: parcels[at].ts,
+            lambda at: parcels[at].origin,
         )
         arrivals = cls(kind, records, now_ms)
         arrivals.arrived_ms, arrivals.homes = arrived_ms, homes
@@ -92,7 +98,13 @@ class Arrivals[Event: (Impression, Click, Arm)](Decoded[Event]):
         columns = (records.partitions[rows], records.offsets[rows], self.arrived_ms[rows], self.ts[leaving])
         keys = [(key := records.key(row)) and key[:1024] for row in rows.tolist()]
         values = [records.values[row] for row in rows.tolist()]
-        parcels = map(kind, *(column.tolist() for column in columns), keys, values, strict=True)
+        partitions, *others = (column.tolist() for column in columns)
+        found = {
+            each: records.origin(row)
+            for each, row in dict(zip(partitions, rows.tolist(), strict=True)).items()
+        }
+        origins = {each: origin and Origin(origin.topic, origin.partition) for each, origin in found.items()}
+        parcels = map(kind, partitions, *others, keys, values, map(origins.get, partitions), strict=True)
         outgoing = Outgoing(
             "relay", [None] * len(rows), list(map(relay.encode, parcels)), self.homes[rows].tolist()
         )

@@ -107,7 +107,9 @@ class Batch:
             return self.moved(column, scope_of(source[:-1]), target)
         counts = (len(items or ()) for items in self._items(target[:-1]))
         return list(
-            chain.from_iterable(map(repeat, self.moved(column, source, scope_of(target[:-1])), counts))
+            chain.from_iterable(
+                map(repeat, self.moved(column, source, scope_of(target[:-1])), counts, strict=True)
+            )
         )
 
     def _column(self, path: Path) -> Column:

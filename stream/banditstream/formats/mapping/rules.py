@@ -113,7 +113,9 @@ class Compiler:
         names = {f"f{at}": name for at, name in enumerate(fields)}
         attributes: list[Any] = [(attribute, Any, NULL) for attribute in names]
         made = msgspec.defstruct("Native", attributes, rename=names, omit_defaults=True, gc=False)
-        return lambda batch, within: list(map(made, *(rule(batch, within) for rule in rules))), scope
+        return lambda batch, within: list(
+            map(made, *(rule(batch, within) for rule in rules), strict=True)
+        ), scope
 
     def _rule(self, spec: Any, kind: inspect.Type, setting: str) -> Rule:
         forms = _forms(kind)
@@ -165,7 +167,11 @@ class Compiler:
 
         def run(batch: Batch, scope: Path) -> Column:
             columns = [decoded(batch.raw(path, scope), int | float | None) for path in paths]
-            return list(map(multiplied, *columns)) if columns else [multiplied()] * batch.size(scope)
+            return (
+                list(map(multiplied, *columns, strict=True))
+                if columns
+                else [multiplied()] * batch.size(scope)
+            )
 
         return run
 
@@ -203,9 +209,9 @@ def _epoch_ms(value: Any) -> Any:
     if type(value) is str:
         if value[4:5] == "-":
             try:
-                moment = datetime.fromisoformat(value)
+                moment = datetime.fromisoformat(value.removesuffix(" UTC"))
             except ValueError:
-                return value.removesuffix(" UTC") if value.endswith(" UTC") else value
+                return value
             return round((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp() * 1000)
         with suppress(ValueError):
             value = float(value) if value[:1].isdecimal() else value

@@ -15,7 +15,6 @@ from banditstream.kafka import mapped
 from banditstream.kafka.places import Places
 from banditstream.settings import parse_settings
 from tests import needs, registry
-from tests.deployment import wait_until
 
 needs.module("fastavro", "registry")
 
@@ -58,7 +57,7 @@ def reader(url, values, role="impressions", waits=True, keys=None, **sources):
 def read_all(*arguments, **options):
     """The native events, and the dead letters."""
     source = reader(*arguments, **options)
-    records = wait_until(lambda: (found := source.read(100, 0.5)).values and found, "records", every_s=0)
+    records = source.read(100, 60)
     letters = [Rejected.at(records, row, "") for row, value in enumerate(records.values) if not value]
     return [json.loads(value) for value in records.values if value], letters
 

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -52,10 +53,20 @@ def _guarded(format: str, read: Callable[[bytes], Any]) -> Callable[[bytes], byt
     return decode
 
 
-def avro(client: Any, schema: Any, others: dict[str, Any]) -> Decoder:
-    """`client` has these schemas in its cache, where the deserializer finds them."""
-    symbols = "".join(each.schema_str for each in (schema, *others.values()))
-    return _guarded("Avro", AvroDeserializer(client)), symbols
+def avro(schema: Any, others: dict[str, Any]) -> Decoder:
+    """In place of a registry's client, the deserializer gets one that has just these schemas."""
+    every = (schema, *others.values())
+    versions = {
+        (reference.subject, reference.version): SimpleNamespace(schema=others[reference.name])
+        for each in every
+        for reference in each.references or ()
+    }
+    client: Any = SimpleNamespace(
+        get_schema=lambda *_: schema,
+        get_version=lambda subject, version, *_: versions[subject, version],
+        config=dict,
+    )
+    return _guarded("Avro", AvroDeserializer(client)), "".join(each.schema_str for each in every)
 
 
 def protobuf(schema: Any, others: dict[str, Any]) -> Decoder:

@@ -174,7 +174,7 @@ def _fetch(client: Any, frame: bytes) -> Schema | None:
     format, referenced = (found.schema_type or "AVRO").lower(), deserializers.referenced(client, found)
     try:
         if format == "avro":
-            return Schema(*deserializers.avro(client, found, referenced))
+            return Schema(*deserializers.avro(found, referenced))
         if format == "protobuf":
             return Schema(*deserializers.protobuf(found, referenced))
     except InputError as error:

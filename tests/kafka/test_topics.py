@@ -31,6 +31,7 @@ def test_creating_topics_is_safe_to_repeat(bare):
     assert {role for role, topic in found.items() if topic.partitions == 12} == set(topics.PARTITIONED)
     assert {role for role, topic in found.items() if topic.config["cleanup.policy"] == "compact"} == {
         "arms",
+        "ledger",
         "model",
         "sidecar",
     }

@@ -46,7 +46,9 @@ class Shop:
         visit = {"id": f"{number:036}", "user": f"user-{number:07}", "ts": self._now_ms}
         if not self._wide:
             return visit | {"context": [1.0, *self._random.random(5).round(6).tolist()]}
-        pairs = zip(self._random.choice(5000, 30, False), self._random.random(30).round(3).tolist(), strict=True)
+        pairs = zip(
+            self._random.choice(5000, 30, False), self._random.random(30).round(3).tolist(), strict=True
+        )
         candidates = [{"id": f"p{arm}", "features": {"score": score}} for arm, score in pairs]
         return visit | {"context": {"device": "phone", "hour": number % 24}, "candidates": candidates}
 

@@ -71,5 +71,5 @@ class Rig:
             parsed = list(map(orjson.loads, values))
             if role != "dead_letters":
                 written = [key if isinstance(key, str) else key.decode() for key in keys]
-                assert written == [record["id"] for record in parsed]
+                assert written == [record.get("corrects", record)["id"] for record in parsed]
             self.out[role] += parsed

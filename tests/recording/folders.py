@@ -55,7 +55,7 @@ def run(folder, **sections):
         counts=report["counts"],
         decisions=read(out / "decisions.jsonl"),
         outcomes=outcomes,
-        rewards={outcome["id"]: outcome["rewards"] for outcome in outcomes},
+        rewards={outcome["id"]: outcome["rewards"] for outcome in outcomes if "corrects" not in outcome},
         letters=read(out / "dead-letters.jsonl"),
         model=LinUCB.load(out / "model.npz"),
         bytes={name: (out / name).read_bytes() for name in FILES},

@@ -41,6 +41,7 @@ def command(
 
     settings = start(config)
     arm_encoder = stated_encoders(settings)[1] if since else None
+    reach_ms = settings.join.window_ms + settings.rewards.attribution_ms if settings.rewards.events else 0
     check_unused(folder)
     with closing(KafkaLink(settings, needed=ROLES)) as link:
         # Effects before their causes, so that every recorded outcome has its decision and impression.
@@ -61,6 +62,7 @@ def command(
                 until_ms=until,
                 compress=compress,
                 arm_encoder=arm_encoder,
+                reach_ms=reach_ms,
             )
     if as_json:
         print_json(msgspec.to_builtins(manifest))

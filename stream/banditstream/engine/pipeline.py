@@ -33,7 +33,6 @@ from banditstream.errors import InputError
 from banditstream.features.choice import Fields
 from banditstream.formats import lessons, text
 from banditstream.formats.events import Click, Impression
-from banditstream.formats.ledger import shopper_key
 from banditstream.formats.lessons import Addressed, Forget, Progress, Recount
 from banditstream.formats.records import LARGE_BYTES, Outgoing, Records, Rejected, dead_letters
 from banditstream.formats.relay import ClickParcel, ImpressionParcel, Note, Parcel
@@ -155,7 +154,7 @@ class Engine:
                 if outage := each.click.outage:
                     self.note_outage([home], (min(*outage, each.ts), min(max(outage), each.ts)))
                 elif each.deed and each.click.id is None:
-                    key, attribution = shopper_key(each.click.user, each.click.arm), self._attribution(home)
+                    key, attribution = rewarding.shopper(each.click), self._attribution(home)
                     attribution.credit_user(key, each.deed, each.parcel.arrived_ms, self.counts)
                 else:
                     self._clicks.append(each)

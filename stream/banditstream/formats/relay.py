@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from banditstream.arrays import Ints, Mask
-from banditstream.formats.ledger import Deed, Place, Touch
+from banditstream.formats.ledger import Deed, Erasure, Place, Touch
 from banditstream.formats.records import Origin, Records, check_version, decode_own
 
 VERSION = 2
@@ -114,7 +114,7 @@ class _Versioned(Struct):
     v: int
 
 
-Note = Touched | Credit | Tide
+Note = Touched | Credit | Tide | Erasure
 Message = ImpressionParcel | ClickParcel | Note | Vote | Checkpoint
 encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Message).decode

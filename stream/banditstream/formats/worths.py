@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from banditstream.errors import InputError
 from banditstream.formats.events import Click, PlainClick, Reward, decode
-from banditstream.formats.ledger import Deed, deed_of
 from banditstream.settings.rewards import Rewards
 
 UNNAMED = "click"  # the event of a record that names none
@@ -37,12 +36,12 @@ def is_unknown(rewards: Rewards, click: Click) -> bool:
     return is_reward(click) and _rule(rewards, click) is None
 
 
-def deed_in(rewards: Rewards, click: Click, value: bytes, ts: int) -> Deed:
-    """A known event, which was decoded from `value`. Raises `InputError`."""
-    if isinstance(worth := _rule(rewards, click), str):
-        amount = _amount(worth, click, value)
-        worth = -abs(amount) if worth.startswith("-") else amount
-    return deed_of(click.event or UNNAMED, click.event_id, ts, float(worth or 0))
+def worth_in(rewards: Rewards, click: Click, value: bytes) -> float:
+    """Of a known event, which was decoded from `value`. Raises `InputError`."""
+    if not isinstance(rule := _rule(rewards, click), str):
+        return float(rule or 0)
+    amount = _amount(rule, click, value)
+    return -abs(amount) if rule.startswith("-") else amount
 
 
 def _rule(rewards: Rewards, click: Click) -> float | str | None:

@@ -8,13 +8,16 @@ from banditstream.engine.learning.knowledge import Knowledge
 from banditstream.engine.routing.clocks import SKEW_MS
 from banditstream.errors import InputError
 from banditstream.following.replica import Replica
-from banditstream.formats import lessons
+from banditstream.formats import lessons, relay
+from banditstream.formats.ledger import Erasure, user_digest
 from banditstream.formats.lessons import Forget, user_keys
+from banditstream.formats.records import Outgoing
 from banditstream.formats.text import json_column
 from banditstream.kafka.groups import describe_group
 from banditstream.kafka.ports import Assignment
 from banditstream.operations.live import check_placement, connected, patient
 from banditstream.settings import Settings
+from banditstream.worker.agreement import find_layout
 
 _UNATTENDED_S = 30.0  # for a worker that is being restarted
 
@@ -31,7 +34,7 @@ class Forgotten(NamedTuple):
 
 
 def forget(settings: Settings, since_ms: int | None, until_ms: int | None, user: str | None) -> Forgotten:
-    """Out of the settings' placement or, if they name none, out of all.
+    """Out of the settings' placement or, if they name none, out of all. A whole user leaves the ledger too.
 
     Raises `InputError`, with nothing changed, if the range begins before what can be taken out.
     """
@@ -52,7 +55,12 @@ def forget(settings: Settings, since_ms: int | None, until_ms: int | None, user:
                 f"{_too_old(kept_until)}. Nothing was changed: give a later --since, or start a new model "
                 "(see docs/operations.md)"
             )
-        link.commit([lessons.outgoing([rule], settings.placement)], [], Assignment(0, ()))
+        request = [lessons.outgoing([rule], settings.placement)]
+        if user and settings.rewards.events and not (since_ms or settings.placement):
+            shards = range(find_layout(settings.kafka, waiter, link.partition_counts()).shards)
+            erasure = relay.encode(Erasure(user_digest(user), rule.until_ms))
+            request.append(Outgoing("relay", [None] * len(shards), [erasure] * len(shards), list(shards)))
+        link.commit(request, [], Assignment(0, ()))
         end, attended_s = waiter.offsets("lessons", [0], end=True)[0], time.monotonic()
         patience_s = _UNATTENDED_S if describe_group(settings.kafka).members else 0
         while journal.models.main.lessons_next < end:

@@ -35,7 +35,8 @@ class Driver:
     ) -> None:
         # Nothing is late here, or left out for memory. What was late when it ran is in the recording.
         join = replace(settings.join, max_decision_delay_s=math.inf, max_memory_mb=math.inf)
-        self.standalone = Standalone(replace(settings, join=join))
+        rewards = replace(settings.rewards, max_memory_mb=math.inf)
+        self.standalone = Standalone(replace(settings, join=join, rewards=rewards))
         self.engine, self._deciders, self._emit = self.standalone.engine, self.standalone.deciders, emit
         self._deciders.load_policies()
         self._windows = self.engine.joiner.joins[0].windows

@@ -115,7 +115,7 @@ class Feed:
                 continue
             try:
                 name = str(decode_head(value).id)
-                key = name.encode()
+                key = name.encode() or key
                 if ts != UNUSABLE:
                     fields: dict[str, Any] = decode_fields(value) | {"ts": ts}
                     if role == "arms" and not self._keep_times:

@@ -83,8 +83,27 @@ class Head(msgspec.Struct, gc=False):
     ts: Time | None = None
 
 
-decode_head = msgspec.json.Decoder(Head).decode
+class _Nameless(msgspec.Struct, gc=False):
+    id: None = None
+    ts: Time | None = None
+    user: Id | None = None
+    arm: Id | None = None
+    corrects: Head | None = None
+
+
+_decode_head, _decode_nameless = msgspec.json.Decoder(Head).decode, msgspec.json.Decoder(_Nameless).decode
 decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def decode_head(value: bytes) -> Head:
+    """A correction has its outcome's. An event that names only a user and an arm has the id ""."""
+    try:
+        return _decode_head(value)
+    except msgspec.ValidationError:
+        found = _decode_nameless(value)
+        if found.corrects is None and None in (found.user, found.arm):
+            raise
+        return found.corrects or Head("", found.ts)
 
 
 def read_lines(path: Path) -> Iterator[Lines]:

@@ -51,14 +51,18 @@ def record(
     until_ms: int | None = None,
     compress: bool = False,
     arm_encoder: Encoder | None = None,
+    reach_ms: int = 0,
 ) -> Manifest:
     """Save the impressions from `since_ms` up to `until_ms`, and all that belongs to them.
 
     `arm_encoder` tells which arm records the workers refused, and so what the pool was at `since_ms`.
+    An event that names no impression may belong to one that is `reach_ms` older.
     """
     check_unused(folder)
     manifest = Manifest(VERSION, now_ms, since_ms, until_ms)
-    span = _Span(since_ms or 0, until_ms or NEVER, arm_encoder or Ignored()) if since_ms or until_ms else None
+    span = None
+    if since_ms or until_ms:
+        span = _Span(since_ms or 0, until_ms or NEVER, arm_encoder or Ignored(), reach_ms)
     with drafting(folder) as draft:
         for role in ROLES:
             batches = (_entries(role, records, now_ms) for records in read(role))
@@ -114,7 +118,8 @@ def _unusual_entry(role: Role, records: Records, row: int, stamp_ms: int) -> _En
 class _Span:
     """Selects by time. It must see the impressions before the clicks, and keeps 8 bytes for each."""
 
-    def __init__(self, since_ms: int, until_ms: int, arm_encoder: Encoder) -> None:
+    def __init__(self, since_ms: int, until_ms: int, arm_encoder: Encoder, reach_ms: int) -> None:
+        self._reach_ms = reach_ms
         self._since_ms, self._until_ms, self._arm_encoder = since_ms, until_ms, arm_encoder
         self._keys: list[Ints] = [np.zeros(0, np.int64)]
 
@@ -123,8 +128,8 @@ class _Span:
             return self._pool_and_changes(batches)
         return self._clicks(batches) if role == "clicks" else self._by_time(role, batches)
 
-    def _within(self, entry: _Entry) -> bool:
-        return self._since_ms <= entry.ts < self._until_ms
+    def _within(self, entry: _Entry, reach_ms: int = 0) -> bool:
+        return self._since_ms <= entry.ts < self._until_ms + reach_ms
 
     def _by_time(self, role: Role, batches: Iterable[list[_Entry]]) -> Iterator[list[_Entry]]:
         for entries in batches:
@@ -139,7 +144,11 @@ class _Span:
             keys = _keys(entries)
             joined = known.searchsorted(keys, "right") > known.searchsorted(keys)
             pairs = zip(entries, joined.tolist(), strict=True)
-            yield [entry for entry, found in pairs if (self._within(entry) if entry.id == "" else found)]
+            yield [
+                entry
+                for entry, found in pairs
+                if (self._within(entry, self._reach_ms) if entry.id == "" else found)
+            ]
 
     def _pool_and_changes(self, batches: Iterable[list[_Entry]]) -> Iterator[list[_Entry]]:
         pool: dict[str, _Entry] = {}

@@ -19,8 +19,11 @@ class Terms:
         self.window_ms, self._attribution_ms = window_ms, attribution_ms
 
     def clicked_ms(self, account: Account, slot: int) -> int | None:
-        times = [each.deed.ts for each in account.entries if each.slot == slot and not each.by_user]
-        return min(times) if times and min(times) <= account.ts + self.window_ms else None
+        first = end_ms = account.ts + self.window_ms + 1
+        for each in account.entries:
+            if each.slot == slot and not each.by_user and each.deed.ts < first:
+                first = each.deed.ts
+        return first if first < end_ms else None
 
     def limit_ms(self, account: Account, slot: int) -> int:
         """The latest `ts` of an event that counts, or 0 if none does."""
@@ -34,27 +37,35 @@ class Terms:
         rewards = {}
         for slot in {each.slot for each in account.entries}:
             if limit_ms := self.limit_ms(account, slot):
-                deeds = [
-                    each.deed for each in account.entries if each.slot == slot and each.deed.ts <= limit_ms
-                ]
-                worths = {deed.name: deed.worth for deed in sorted(deeds, key=size)}
-                rewards[slot] = math.fsum(worths.values()) + 0.0  # never -0.0
+                deeds: dict[int, Deed] = {}
+                for each in account.entries:
+                    if each.slot == slot and (deed := each.deed).ts <= limit_ms:
+                        known = deeds.get(deed.name)
+                        deeds[deed.name] = max(known, deed, key=size) if known else deed
+                rewards[slot] = math.fsum([deed.worth for deed in deeds.values()]) + 0.0  # never -0.0
         return rewards
 
     def enter(self, account: Account, entry: Entry) -> str:
         """Add an event, and give its fate. While the window is open, one that is late may yet count."""
-        deed, closed = entry.deed, account.rewards is not None
-        repeats = [each for each in account.entries if (each.slot, each.deed.name) == (entry.slot, deed.name)]
-        if closed and deed.ts > self.limit_ms(account, entry.slot):
+        deed, slot = entry.deed, entry.slot
+        clicks = not entry.by_user and deed.ts <= account.ts + self.window_ms
+        late = not clicks and deed.ts > self.limit_ms(account, slot)
+        # When the window has closed, only the slots that were clicked by then take events.
+        if account.rewards is not None and (late or (clicks and not self.limit_ms(account, slot))):
             return "late"
+        larger = [
+            each
+            for each in account.entries
+            if each.deed.name == deed.name and each.slot == slot and size(each.deed) >= size(deed)
+        ]
         # One that came by its user may be taken back, so it makes no other needless.
-        if not entry.by_user and any(
-            not each.by_user and each.deed.ts <= deed.ts and size(each.deed) >= size(deed) for each in repeats
+        if (
+            larger
+            and not entry.by_user
+            and any(not each.by_user and each.deed.ts <= deed.ts for each in larger)
         ):
             return "repeated"
         if len(account.entries) >= MAX_ENTRIES:
             return "refused"
         account.entries.append(entry)
-        if deed.ts > self.limit_ms(account, entry.slot):
-            return "late"
-        return "repeated" if any(size(each.deed) >= size(deed) for each in repeats) else "joined"
+        return "late" if late else "repeated" if larger else "joined"

@@ -6,6 +6,7 @@ All of its state is in a `Ledger`, whose changes commit with the shard's checkpo
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import islice
+from math import isnan
 from typing import NamedTuple
 
 import msgspec
@@ -21,17 +22,20 @@ from banditstream.formats import ledger
 from banditstream.formats.decisions import Decision, part_of_decision
 from banditstream.formats.ledger import (
     ACCOUNT,
+    ERASURE,
     OUTCOME,
     SEAL,
     SHOPPER,
     Account,
     Deed,
     Entry,
+    Erasure,
     Place,
     Seal,
     Shopper,
     Touch,
     decode_account,
+    decode_erasure,
     decode_shopper,
 )
 from banditstream.formats.relay import Credit, Note, Tide, Touched, in_runs
@@ -39,7 +43,7 @@ from banditstream.settings import Settings
 
 _FORGET_LIMIT = 5000  # at one tick
 _NEVER = 2**62
-_decode_slots = msgspec.json.Decoder(part_of_decision("user", "arms", "slot_ids")).decode
+_decode_slots = msgspec.json.Decoder(part_of_decision("arms", "slot_ids")).decode
 
 
 class Revision(NamedTuple):
@@ -87,6 +91,8 @@ class Attribution:
                 self._drop(seq, account)
         for key in [key for key in values if key[:1] == SHOPPER]:
             self.ledger.date(key, shoppers.latest_ms(decode_shopper(values[key])))
+        for key in [key for key in values if key[:1] == ERASURE]:
+            self.ledger.date(key, decode_erasure(values[key]).until_ms)
 
     # Events that name their impression
 
@@ -97,27 +103,30 @@ class Attribution:
 
     def credit_open(self, name: str, deed: Deed, table: Decisions, row: int, slot: int, arm: str) -> str:
         """Returns the event's fate, as do the next two."""
-        seq, numbers = table.numbers.item(row, SEQ), table.numbers[row]
-        account = self._account(seq) or Account(numbers.item(DECIDED), name, numbers.item(TS), [])
-        self._open.add(seq)
-        user = msgspec.json.decode(table.users.between(row, row + 1).data.tobytes())
-        return self._credit(seq, account, Entry(slot, deed, by_user=False), user, arm)
+        if (account := self._account(seq := table.numbers.item(row, SEQ))) is None:
+            numbers, (users, starts) = table.numbers, table.users
+            user = msgspec.json.decode(users.data[starts[row] : starts[row + 1]])
+            digest = ledger.user_digest(user) if user else b""
+            account = Account(numbers.item(row, DECIDED), name, digest, numbers.item(row, TS), [])
+            self._open.add(seq)
+        return self._credit(seq, account, Entry(slot, deed, by_user=False), arm)
 
     def credit_closed(self, name: str, deed: Deed, slot_of: Callable[[Decision], int | str]) -> str | None:
         """None if no clicked window had this id. `slot_of` gives a fate where it finds no slot."""
         if (seq := self._closed.get(name)) is None or (account := self._account(seq)) is None:
             return None
-        outcome = _decode_slots(self.ledger.values[_key(OUTCOME, seq)])
+        outcome = _decode_slots(self._outcome(seq))
         if isinstance(slot := slot_of(outcome), str):
             return slot
-        return self._credit(seq, account, Entry(slot, deed, by_user=False), outcome.user, outcome.arms[slot])
+        return self._credit(seq, account, Entry(slot, deed, by_user=False), outcome.arms[slot])
 
-    def _credit(self, seq: int, account: Account, entry: Entry, user: str | None, arm: str) -> str:
+    def _credit(self, seq: int, account: Account, entry: Entry, arm: str) -> str:
         clicked_ms = self._terms.clicked_ms(account, entry.slot)
         fate = self._enter(seq, account, entry)
-        if user and (now_clicked_ms := self._terms.clicked_ms(account, entry.slot)) not in (clicked_ms, None):
-            key = ledger.shopper_key(user, arm)
-            touch = Touch(Place(self._shard, seq, entry.slot), now_clicked_ms or 0, account.decided_ms)
+        now_clicked_ms = self._terms.clicked_ms(account, entry.slot)
+        if account.user and now_clicked_ms and now_clicked_ms != clicked_ms:
+            key = ledger.shopper_key(account.user, arm)
+            touch = Touch(Place(self._shard, seq, entry.slot), now_clicked_ms, account.decided_ms)
             self.notes.append((ledger.shopper_home(key, self._shards), Touched(key, touch)))
         return fate
 
@@ -156,6 +165,25 @@ class Attribution:
             case Tide():
                 self._tides.hear(note)
                 self._unsealed = True
+            case Erasure():
+                self._erase(note)
+
+    def _erase(self, erasure: Erasure) -> None:
+        """It is kept for the sake of the windows that are open, or not decided yet."""
+        self.ledger.put(key := ERASURE + erasure.user, ledger.encode(erasure))
+        self.ledger.date(key, erasure.until_ms)
+        user = erasure.user
+        for key in [key for key, value in self.ledger.values.items() if user in value or user in key]:
+            if key.startswith(SHOPPER + user):
+                self.ledger.delete(key)
+            elif key[:1] == ACCOUNT and (seq := int.from_bytes(key[1:])) not in self._open:
+                account = decode_account(self.ledger.values[key])
+                if self._is_erased(account):
+                    self._drop(seq, account)
+
+    def _is_erased(self, account: Account) -> bool:
+        value = self.ledger.values.get(ERASURE + account.user)
+        return value is not None and account.ts < decode_erasure(value).until_ms
 
     def _shopper(self, key: bytes, time_ms: int, counts: Counter[str]) -> Shopper:
         if (value := self.ledger.values.get(key)) is None:
@@ -178,19 +206,21 @@ class Attribution:
         for row in [row for row, seq in enumerate(seqs) if seq in self._open]:
             self._open.remove(seqs[row])
             account = decode_account(self.ledger.values[_key(ACCOUNT, seqs[row])])
-            rewards = table.rewards[table.starts[row] : table.starts[row + 1]]
+            first, end = table.starts.item(row), table.starts.item(row + 1)
+            rewards = table.rewards[first:end].tolist()
             earned = {
                 slot: each for slot, each in self._terms.rewards(account).items() if rewards[slot] != HIDDEN
             }
-            rewards[list(earned)] = list(earned.values())
-            if earned and not table.numbers[row, FLAGS] & EXCLUDING:
-                account.rewards, kept[row] = np.where(np.isnan(rewards), 0.0, rewards).tolist(), account
+            for slot, each in earned.items():
+                rewards[slot] = table.rewards[first + slot] = each
+            if earned and not (table.numbers.item(row, FLAGS) & EXCLUDING or self._is_erased(account)):
+                account.rewards, kept[row] = [0.0 if isnan(each) else each for each in rewards], account
                 account.entries = [each for each in account.entries if each.slot in earned]
             else:
                 self._drop(seqs[row], account)
         for row, outcome in zip(kept, write(table.take(np.array([*kept]))) if kept else (), strict=True):
             self.ledger.put(_key(ACCOUNT, seqs[row]), ledger.encode(kept[row]))
-            self.ledger.put(_key(OUTCOME, seqs[row]), outcome)
+            self.ledger.put(_key(OUTCOME, seqs[row]), ledger.pack_outcome(outcome))
             self._file(seqs[row], kept[row])
 
     def revisions(self) -> list[Revision]:
@@ -202,7 +232,7 @@ class Attribution:
             if (after := [earned.get(slot, each) for slot, each in enumerate(before)]) != before:
                 account.rewards, account.revision = after, account.revision + 1
                 self.ledger.put(_key(ACCOUNT, seq), ledger.encode(account))
-                outcome = self.ledger.values[_key(OUTCOME, seq)]
+                outcome = self._outcome(seq)
                 found.append(Revision(self._shard, account.id, outcome, account.revision, before, after))
         return found
 
@@ -218,6 +248,10 @@ class Attribution:
         for time_ms, key in islice(self.ledger.oldest(final_ms, most_bytes), _FORGET_LIMIT):
             if key[:1] == ACCOUNT:
                 self._drop(int.from_bytes(key[1:]), decode_account(self.ledger.values[key]))
+            elif key[:1] == ERASURE:
+                if decode_erasure(self.ledger.values[key]).until_ms <= time_ms:  # or else it was renewed
+                    self.ledger.delete(key)
+                continue
             elif (
                 latest_ms := shoppers.latest_ms(shopper := decode_shopper(self.ledger.values[key]))
             ) > time_ms:
@@ -241,6 +275,9 @@ class Attribution:
         value = self.ledger.values.get(_key(ACCOUNT, seq))
         return decode_account(value) if value else None
 
+    def _outcome(self, seq: int) -> bytes:
+        return ledger.unpack_outcome(self.ledger.values[_key(OUTCOME, seq)])
+
     def _save(self, seq: int, account: Account) -> None:
         self.ledger.put(_key(ACCOUNT, seq), ledger.encode(account))
         if account.rewards is not None:
@@ -253,6 +290,7 @@ class Attribution:
     def _drop(self, seq: int, account: Account | None) -> None:
         self.ledger.delete(_key(ACCOUNT, seq))
         self.ledger.delete(_key(OUTCOME, seq))
+        self._revised.pop(seq, None)
         if account and self._closed.get(account.id) == seq:
             del self._closed[account.id]
 

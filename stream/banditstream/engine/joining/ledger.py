@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator
 
-_OVERHEAD = 260  # bytes that Python takes for a record, beyond its value
+_OVERHEAD = 190  # bytes that Python takes for a record, beyond its value
 
 
 class Ledger:
@@ -11,12 +11,12 @@ class Ledger:
         self.values = values
         self.nbytes = sum(map(len, values.values())) + _OVERHEAD * len(values)
         self._changed: dict[bytes, None] = {}
-        self._ages: list[tuple[int, bytes]] = []
+        self._ages: list[bytes] = []  # a heap of times, each with a key after it
 
     def put(self, key: bytes, value: bytes) -> None:
-        self.delete(key)
+        known = self.values.get(key)
         self.values[key], self._changed[key] = value, None
-        self.nbytes += len(value) + _OVERHEAD
+        self.nbytes += len(value) + (_OVERHEAD if known is None else -len(known))
 
     def delete(self, key: bytes) -> None:
         if (value := self.values.pop(key, None)) is not None:
@@ -29,10 +29,12 @@ class Ledger:
         return {key: self.values.get(key) for key in changed}
 
     def date(self, key: bytes, time_ms: int) -> None:
-        """Have `oldest` give this key, once."""
-        heapq.heappush(self._ages, (time_ms, key))
+        """Have `oldest` give this key once, unless it has been deleted."""
+        heapq.heappush(self._ages, time_ms.to_bytes(8) + key)
 
     def oldest(self, before_ms: int, most_bytes: float) -> Iterator[tuple[int, bytes]]:
         """The keys dated before this time, and then others for as long as the ledger is too large."""
-        while self._ages and (self._ages[0][0] < before_ms or self.nbytes > most_bytes):
-            yield heapq.heappop(self._ages)
+        while self._ages and (int.from_bytes(self._ages[0][:8]) < before_ms or self.nbytes > most_bytes):
+            dated = heapq.heappop(self._ages)
+            if dated[8:] in self.values:
+                yield int.from_bytes(dated[:8]), dated[8:]

@@ -17,36 +17,48 @@ from banditstream.formats import relay
 from banditstream.formats.corrections import Correction
 from banditstream.formats.decisions import Decision
 from banditstream.formats.events import Click
-from banditstream.formats.ledger import Deed, shopper_home, shopper_key
+from banditstream.formats.ledger import Deed, deed_of, shopper_home, shopper_key, user_digest
 from banditstream.formats.records import Outgoing
-from banditstream.formats.worths import deed_in, is_reward, is_unknown
+from banditstream.formats.worths import UNNAMED, is_reward, is_unknown, worth_in
 from banditstream.settings.rewards import Rewards
 
 ByShard = Mapping[int, Attribution]
 _decode = msgspec.json.Decoder(Decision).decode
 
 
+def shopper(click: Click) -> bytes:
+    """The key of an event that names only a user and an arm."""
+    return shopper_key(user_digest(str(click.user)), click.arm)
+
+
 def route(rewards: Rewards, clicks: Arrivals[Click], shards: int, counts: Counter[str]) -> None:
     """Take out the events that earn nothing. Those without an id go to the shard of their user and arm."""
-    deeds(rewards, clicks, counts)
+    _worths(rewards, clicks, counts)
     for row, click in zip(clicks.rows.tolist(), clicks.events, strict=True):
         if click.id is None:
-            clicks.homes[row] = shopper_home(shopper_key(click.user, click.arm), shards)
+            clicks.homes[row] = shopper_home(shopper(click), shards)
 
 
 def deeds(rewards: Rewards, clicks: Arrivals[Click], counts: Counter[str]) -> list[Deed | None]:
-    """One for each click that is left, after unknown events and those that lack their amounts."""
+    """One for each click that is left. The settings may have changed since they were routed."""
     if not rewards.events:
         return [None] * len(clicks.events)
+    worths = _worths(rewards, clicks, counts)
+    return [
+        None if worth is None else deed_of(click.event or UNNAMED, click.event_id, ts, worth)
+        for click, ts, worth in zip(clicks.events, clicks.ts.tolist(), worths, strict=True)
+    ]
+
+
+def _worths(rewards: Rewards, clicks: Arrivals[Click], counts: Counter[str]) -> list[float | None]:
+    """Takes out unknown events, and those that lack their amounts."""
     if any(unknown := [is_unknown(rewards, click) for click in clicks.events]):
         counts["clicks_unknown_event"] += sum(unknown)
         clicks.keep(np.flatnonzero(np.logical_not(unknown)))
     found, causes, values = [], {}, clicks.records.values
-    for at, (click, row, ts) in enumerate(
-        zip(clicks.events, clicks.rows.tolist(), clicks.ts.tolist(), strict=True)
-    ):
+    for at, (click, row) in enumerate(zip(clicks.events, clicks.rows.tolist(), strict=True)):
         try:
-            found.append(deed_in(rewards, click, values[row] or b"", ts) if is_reward(click) else None)
+            found.append(worth_in(rewards, click, values[row] or b"") if is_reward(click) else None)
         except InputError as error:
             causes[at] = str(error)
     if causes:

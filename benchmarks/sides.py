@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import psutil
 
 from banditstream.operations.load import loading
+from banditstream.operations.traffic import Simulated
 from banditstream.simulate import Site
 from banditstream.simulate.fitting import site_events
 from benchmarks import peers
@@ -36,7 +37,7 @@ class Side(ExitStack):
         )
         settings = self.deployment.settings
         self.events = events or site_events(settings, Site(live=arms, slots=slots, lifetime=math.inf), seed=1)
-        self.load = self.enter_context(loading(settings.kafka, self.events, self._check))
+        self.load = self.enter_context(loading(settings.kafka, Simulated(self.events), self._check))
         if peer:
             python = sys.executable if peer == "bare" else peers.python()
             command = [python, "-m", "benchmarks.stream_peers", peer, address]

@@ -1,13 +1,15 @@
-"""Simulated load for measuring whatever reads a deployment's impressions and writes its decisions."""
+"""Load for measuring whatever reads a deployment's impressions and writes its decisions."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import batched
 
 import numpy as np
 from confluent_kafka import KafkaException
 
-from banditstream.arrays import Floats, Ints
+from banditstream.arrays import Floats
 from banditstream.errors import ClusterError
 from banditstream.formats import version1
 from banditstream.formats.relay import Bookmark, read_mark
@@ -15,18 +17,21 @@ from banditstream.kafka import clients
 from banditstream.kafka.link import KafkaLink
 from banditstream.kafka.ports import Interrupted
 from banditstream.kafka.reader import KafkaReader
+from banditstream.operations.traffic import Traffic
 from banditstream.settings.sections import Kafka, Role
-from banditstream.simulate.events import Events, Record
+from banditstream.simulate.caller import Connection, Endpoint
+from banditstream.simulate.events import Record
 
 _PIECE = 20_000
+_CONNECTIONS = 32
 _PATIENCE_S = 600.0
 
 
 class Load:
     """`check` is called while waiting, and should raise if the process being measured has died."""
 
-    def __init__(self, kafka: Kafka, events: Events, check: Callable[[], None]) -> None:
-        self._kafka, self._events, self._check = kafka, events, check
+    def __init__(self, kafka: Kafka, traffic: Traffic, check: Callable[[], None]) -> None:
+        self._kafka, self._traffic, self._check = kafka, traffic, check
         self._link = KafkaLink(kafka)
         self._partitions = range(self._link.partition_counts()["impressions"])
         self._sent = 0
@@ -34,22 +39,21 @@ class Load:
         self._producer = clients.producer(kafka, transactional)
         self._producer.init_transactions(30)
         self._producer.begin_transaction()
-        self._write("arms", events.pool_changes(range(0), range(events.source.live), _now_ms()))
+        self._write("arms", traffic.arms(_now_ms()))
         self._producer.commit_transaction(30)
+
+    def visits(self, count: int) -> tuple[list[Record], list[Record]]:
+        """Impressions under new ids, and their clicks."""
+        self._sent += count
+        return self._traffic.visits(np.arange(self._sent - count, self._sent), _now_ms())
 
     def stage(self, count: int) -> None:
         """Write impressions and their clicks in an open transaction, so that nobody starts on them yet."""
-        source = self._events.source
         self._producer.begin_transaction()
         for first in range(0, count, _PIECE):
-            visits = source.visits(self._numbers(min(_PIECE, count - first)))
-            ts = np.full(len(visits.numbers), _now_ms())
-            self._write("impressions", self._events.impressions(visits, ts))
-            clicks = [record for _, record in self._events.clicks(visits, source.random_arms(visits), ts)]
-            if source.slots == 1:  # the decision is not known yet, so let the click fall on any arm
-                clicks = [(key, value.partition(b',"arm"')[0] + b"}") for key, value in clicks]
+            impressions, clicks = self.visits(min(_PIECE, count - first))
+            self._write("impressions", impressions)
             self._write("clicks", clicks)
-            self._producer.flush(_PATIENCE_S)
 
     def release(self) -> None:
         self._producer.commit_transaction(_PATIENCE_S)
@@ -63,8 +67,7 @@ class Load:
 
     def latencies_ms(self, rate: float, seconds: float) -> Floats:
         """From when each impression was due to be sent to when its committed decision was read."""
-        visits = self._events.source.visits(self._numbers(round(rate * seconds)))
-        records = self._events.impressions(visits, np.full(len(visits.numbers), _now_ms()))
+        records, _ = self.visits(round(rate * seconds))
         places = {key: place for place, (key, _) in enumerate(records)}
         producer = clients.producer(self._kafka, {"linger.ms": 0})
         topic, arrived, sent = self._kafka.topic("impressions"), np.zeros(len(records)), 0
@@ -115,14 +118,12 @@ class Load:
         # The last offset of a partition may be a transaction's marker, which nobody reads.
         return all((commits[each].offset if each in commits else 0) >= end - 1 for each, end in ends.items())
 
-    def _numbers(self, count: int) -> Ints:
-        self._sent += count
-        return np.arange(self._sent - count, self._sent)
-
     def _write(self, role: Role, records: Iterable[Record]) -> None:
         topic = self._kafka.topic(role)
-        for key, value in records:
-            self._producer.produce(topic, value, key)
+        for piece in batched(records, _PIECE, strict=False):
+            for key, value in piece:
+                self._producer.produce(topic, value, key)
+            self._producer.flush(_PATIENCE_S)
 
     def _ends(self, role: Role) -> dict[int, int]:
         ends = self._link.ask_offsets(role, [0] if role == "lessons" else self._partitions, end=True)(30)
@@ -137,15 +138,47 @@ class Load:
 
 
 @contextmanager
-def loading(kafka: Kafka, events: Events, check: Callable[[], None]) -> Iterator[Load]:
+def loading(kafka: Kafka, traffic: Traffic, check: Callable[[], None]) -> Iterator[Load]:
     """A `Load` whose failures are `ClusterError`s."""
     try:
-        with closing(Load(kafka, events, check)) as load:
+        with closing(Load(kafka, traffic, check)) as load:
             yield load
     except KafkaException as error:
         raise ClusterError(f"Kafka failed under the load: {clients.describe(kafka, error)}") from None
     except Interrupted as error:
         raise ClusterError(f"Kafka failed under the load: {error}") from None
+
+
+def answer_times_ms(endpoint: Endpoint, bodies: list[bytes], rate: float) -> Floats:
+    """How long `serve` takes to decide each, when asked at this rate. Raises `ClusterError`.
+
+    A request that finds every connection busy is timed from when it was due.
+    """
+    requests, times = [endpoint.request(b"/v1/decide", body) for body in bodies], np.empty(len(bodies))
+
+    async def take_turns(connection: Connection, places: Iterator[int], began: float) -> None:
+        for at in places:
+            if (due := began + at / rate) > time.monotonic():
+                await asyncio.sleep(due - time.monotonic())
+                due = time.monotonic()
+            status, answer = await connection.ask(requests[at])
+            if status != 200:
+                raise ClusterError(f"`serve` answered {status}: {answer[:500].decode(errors='replace')}")
+            times[at] = 1000 * (time.monotonic() - due)
+
+    async def ask_all() -> None:
+        with ExitStack() as stack:
+            connections = [
+                stack.enter_context(closing(await endpoint.connect())) for _ in range(_CONNECTIONS)
+            ]
+            places, began = iter(range(len(bodies))), time.monotonic()
+            await asyncio.gather(*(take_turns(each, places, began) for each in connections))
+
+    try:
+        asyncio.run(asyncio.wait_for(ask_all(), _PATIENCE_S))
+    except OSError as error:
+        raise ClusterError(f"`serve` did not answer: {error!r}") from None
+    return times
 
 
 def delete_group(kafka: Kafka) -> None:

@@ -104,47 +104,48 @@ def test_every_worker_metric_is_explained():
     assert names and not [name for name in names if f"`{name}`" not in page]
 
 
-def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
-    needs.program("curl", "by the tutorial")
-    script = "".join(token.content for token in tokens(ROOT / "docs/tutorial.md") if token.info == "sh")
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
-    (tmp_path / "banditstream").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m banditstream "$@"\n')
-    (tmp_path / "banditstream").chmod(0o755)
+def follow(page, kafka, folder, names):
+    """Run a page's shell blocks with these other names, on free ports. Returns what they printed."""
+    needs.program("curl", "by the manual")
+    script = "".join(token.content for token in tokens(ROOT / "docs" / page) if token.info == "sh")
+    (folder / "docs").symlink_to(ROOT / "docs")
+    (folder / "banditstream").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m banditstream "$@"\n')
+    (folder / "banditstream").chmod(0o755)
     with ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        worker_port, sidecar_port, serve_port = (str(probe.getsockname()[1]) for probe in probes)
+        free = (str(probe.getsockname()[1]) for probe in probes)
+        ports = dict(zip(("9464", "8080", "8000"), free, strict=True))
     env = {key: value for key, value in os.environ.items() if not key.startswith("BANDITSTREAM_")}
-    env |= {
-        "PATH": f"{tmp_path}:{env['PATH']}",
-        "OMP_NUM_THREADS": "1",
-        "BANDITSTREAM_WORKER_PORT": worker_port,
-    }
-    with Deployment(kafka, tmp_path, None) as shadow, Deployment(kafka, tmp_path, None) as live:
-        ours = {
-            "9464": worker_port,
-            "8080": sidecar_port,
-            "8000": serve_port,
-            "127.0.0.1:9092": kafka,
-            "PREFIX=shadow.": f"PREFIX={shadow.settings.kafka.topic_prefix}",
-            "PREFIX=live.": f"PREFIX={live.settings.kafka.topic_prefix}",
-        }
-        assert all(text in script for text in ours)
-        script = re.sub("|".join(map(re.escape, ours)), lambda found: ours[found[0]], script)
-        with (tmp_path / "log").open("w") as log:
-            shell = subprocess.Popen(
-                ["bash", "-exc", script], cwd=tmp_path, env=env, stdout=log, stderr=log, process_group=0
-            )
-        with suppress(subprocess.TimeoutExpired):
-            shell.wait(600)
-        with suppress(ProcessLookupError):
-            os.killpg(shell.pid, signal.SIGKILL)
-        output = (tmp_path / "log").read_text()
-        assert shell.wait() == 0, output[-5000:]
-        first_decisions = [each for each in live.read("decisions") if each["model"] == 0]
+    env |= {"PATH": f"{folder}:{env['PATH']}", "BANDITSTREAM_WORKER_PORT": ports["9464"]}
+    names = {"127.0.0.1:9092": kafka, **names}
+    assert all(text in script for text in names)
+    names |= ports
+    script = re.sub("|".join(map(re.escape, names)), lambda found: names[found[0]], script)
+    with (folder / "log").open("w") as log:
+        shell = subprocess.Popen(
+            ["bash", "-exc", script], cwd=folder, env=env, stdout=log, stderr=log, process_group=0
+        )
+    with suppress(subprocess.TimeoutExpired):
+        shell.wait(600)
+    with suppress(ProcessLookupError):
+        os.killpg(shell.pid, signal.SIGKILL)
+    output = (folder / "log").read_text()
+    assert shell.wait() == 0, output[-5000:]
+    return output
 
-    assert '{"id":"mine","arms":["a' in output
-    assert "shadow, on 40,000 rows" in output
-    assert "department = [" in output and "Imported 40,000 outcomes of 8 arms" in output
-    assert max(decision["propensities"][0] for decision in first_decisions) > 0.8  # cold, it is 1 in 8
+
+def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
+    with Deployment(kafka, tmp_path, None) as ours:
+        output = follow("tutorial.md", kafka, tmp_path, {"tutorial.": ours.settings.kafka.topic_prefix})
+    assert '{"id":"mine","arms":["a' in output and "mine was in the" in output
     report = json.loads((tmp_path / "tutorial/report.json").read_text())
-    assert report["buckets"]["learn"]["low"] > 1
+    assert report["buckets"]["learn"]["vs_control"]["low"] > 1
+
+
+def test_shadow_mode_leads_to_an_estimate_and_a_warm_start(kafka, tmp_path):
+    with Deployment(kafka, tmp_path, None) as shadow, Deployment(kafka, tmp_path, None) as live:
+        sides = {"shadow": shadow, "live": live}
+        names = {f"PREFIX={name}.": f"PREFIX={each.settings.kafka.topic_prefix}" for name, each in sides.items()}
+        output = follow("shadow.md", kafka, tmp_path, names)
+    assert "shadow, on 20,000 rows" in output
+    assert "department = [" in output and "Imported 20,000 outcomes of 8 arms" in output

@@ -12,13 +12,13 @@ from banditstream.cli._options import json_option, print_json, stop_on_signal
 @click.option(
     "--keep-running",
     is_flag=True,
-    help="Then keep the server, the readers and the dashboard live until Ctrl-C.",
+    help="Then keep the server, the shoppers and the dashboard live until Ctrl-C.",
 )
 @json_option
 def command(events: int, keep_running: bool, as_json: bool) -> None:
     """Watch the whole system learn, with no set-up.
 
-    Runs `serve`, a worker, the sidecar and simulated readers on an embedded broker that keeps nothing.
+    Runs `serve`, a worker, the sidecar and a simulated shop on an embedded broker that keeps nothing.
     It reads no settings and touches no other broker.
     """
     stop = stop_on_signal()

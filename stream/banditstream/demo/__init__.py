@@ -1,1 +1,1 @@
-"""The demo: a server, a worker, the sidecar and simulated readers, on the embedded broker."""
+"""The demo: a server, a worker, the sidecar and a simulated shop, on the embedded broker."""

@@ -18,7 +18,7 @@ from banditstream.kafka.embedded import embedded_broker
 from banditstream.settings import sections
 
 _RATE, _LINGERING_RATE = 4000.0, 1000.0
-_MAX_UNCOUNTED = 20_000  # the embedded broker keeps little, so readers wait for a worker that is behind
+_MAX_UNCOUNTED = 12_000  # the embedded broker keeps little, so readers wait for a worker that is behind
 _REFRESH_S = 0.25
 _STALLED_AFTER_S = 30.0
 
@@ -48,7 +48,7 @@ def run_demo(
             while not all([worker(), server(), sidecar.url]):
                 if stop.wait(0.05):
                     raise BanditStreamError("stopped before the first visit")
-            audience.send(1, _RATE)  # the server now has the articles
+            audience.send(1, _RATE)  # the server now has the products
             console.print(f"Dashboard: [link]{sidecar.url}[/]", soft_wrap=True)
             console.print(curl_line(server()), soft_wrap=True, markup=False, emoji=False)
             report = audience.visit(events, _RATE, console)
@@ -56,7 +56,7 @@ def run_demo(
             on_report(report)
             if keep_running and not stop.is_set():
                 console.print(
-                    f"\nReaders keep coming until Ctrl-C. Watch them at {sidecar.url}\n", soft_wrap=True
+                    f"\nShoppers keep coming until Ctrl-C. Watch them at {sidecar.url}\n", soft_wrap=True
                 )
                 audience.visit(None, _LINGERING_RATE, console)
     console.print(NEXT_STEPS)
@@ -66,8 +66,7 @@ def _settings(kafka: sections.Kafka) -> sections.Settings:
     """Large side buckets and a short window, so that a lift shows within seconds."""
     return sections.Settings(
         kafka=kafka,
-        model=sections.Model(context_dim=6, arm_dim=6),
-        buckets=sections.Buckets(holdout=0.25, deploy=0.15),
+        buckets=sections.Buckets(holdout=0.1, deploy=0.1, control=0.3),
         join=sections.Join(window_s=1.5, grace_s=0.5, max_decision_delay_s=1.25),
         worker=sections.Worker(port=0),
         sidecar=sections.Sidecar(port=0),
@@ -86,13 +85,14 @@ class _Audience:
         stop: threading.Event,
     ) -> None:
         # Imported only now, so that the other processes have a head start on their compiling.
-        from banditstream.simulate import Site, World
-        from banditstream.simulate.events import Events
+        from banditstream.simulate import Site
+        from banditstream.simulate.fitting import site_events
         from banditstream.simulate.readers import Readers
 
         self._kafka, self._stop = settings.kafka, stop
         self._worker, self._server, self._sidecar = worker, server, sidecar
-        self._readers = Readers(Events(World(Site(ctr=0.1))), settings.join)
+        shop = Site(ctr=0.15, live=40, candidates=8, lifetime=math.inf)
+        self._readers = Readers(site_events(settings, shop, seed=0), settings.join)
 
     @property
     def visits(self) -> int:

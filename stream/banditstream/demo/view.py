@@ -7,8 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 INTRODUCTION = """\
-A server picks 1 of 20 articles for each visit. A worker learns from the clicks.
-The readers are [bold]simulated[/]. The broker is embedded, and [bold]keeps nothing[/].
+A shop's recommender lists 8 products. A server picks one, and a worker learns from the clicks.
+The shoppers are [bold]simulated[/]. The broker is embedded, and [bold]keeps nothing[/].
 """
 NEXT_STEPS = """
 [bold]Try next[/]
@@ -23,7 +23,8 @@ _BAR_CELLS_PER_UNIT = 7
 
 
 def curl_line(url: str) -> str:
-    body = '{"user": "you", "context": [1, 0.6, 0.1, 0.1, 0.1, 0.1]}'
+    listed = '[{"id": "a1", "features": {"score": 0.9}}, {"id": "a2", "features": {"score": 0.6}}]'
+    body = f'{{"user": "you", "context": {{"device": "phone"}}, "candidates": {listed}}}'
     return f"Ask for a decision yourself, while the demo runs:\n  curl {url}/v1/decide -d '{body}'\n"
 
 

@@ -145,7 +145,9 @@ def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
 def test_shadow_mode_leads_to_an_estimate_and_a_warm_start(kafka, tmp_path):
     with Deployment(kafka, tmp_path, None) as shadow, Deployment(kafka, tmp_path, None) as live:
         sides = {"shadow": shadow, "live": live}
-        names = {f"PREFIX={name}.": f"PREFIX={each.settings.kafka.topic_prefix}" for name, each in sides.items()}
+        names = {
+            f"PREFIX={name}.": f"PREFIX={each.settings.kafka.topic_prefix}" for name, each in sides.items()
+        }
         output = follow("shadow.md", kafka, tmp_path, names)
     assert "shadow, on 20,000 rows" in output
     assert "department = [" in output and "Imported 20,000 outcomes of 8 arms" in output

@@ -41,15 +41,15 @@ class ArmHistory:
     Without the settings' `encoder`, one is fitted to the records. Raises `InputError` if no arm is usable.
     """
 
-    def __init__(self, paths: Sequence[Path], encoder: Encoder | None) -> None:
+    def __init__(self, paths: Sequence[Path], encoder: Encoder | None, placement: str = "") -> None:
         self.schema: Schema | None = None
         self._skipped: list[tuple[Path, int, str]] = []
-        records = [record for path in paths for record in _read(path, self._skipped)]
+        records = _records(paths, placement, self._skipped)
         if encoder is None:
             encoder, self.schema = _usual_encoder([record.arm for record in records])
         start_counting(encoder)
         listed = []
-        for record in sorted(records, key=lambda record: record.time_ms):
+        for record in records:
             try:
                 listed.append((record, listing_of(record.arm, encoder)))
             except InputError as error:
@@ -70,11 +70,11 @@ class ArmHistory:
 class Published:
     """Each arm's features as they were written, over time."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], placement: str) -> None:
         self._records: dict[str, list[_Record]] = {}
-        records = (record for path in paths for record in _read(path, []) if not record.arm.retired)
-        for record in sorted(records, key=lambda record: record.time_ms):
-            self._records.setdefault(str(record.arm.id), []).append(record)
+        for record in _records(paths, placement, []):
+            if not record.arm.retired:
+                self._records.setdefault(str(record.arm.id), []).append(record)
 
     def features(self, arm: str, time_ms: int) -> Features | None:
         """Before an arm's first record, that one."""
@@ -83,6 +83,22 @@ class Published:
         return records[
             max(0, bisect_right(records, time_ms, key=lambda record: record.time_ms) - 1)
         ].arm.features
+
+
+def _records(paths: Sequence[Path], placement: str, skipped: list[tuple[Path, int, str]]) -> list[_Record]:
+    """In time order, those that shape this placement's pool. It has the shared arms until one names it."""
+    records: list[_Record] = []
+    shares = True
+    for record in sorted(
+        (each for path in paths for each in _read(path, skipped)), key=lambda each: each.time_ms
+    ):
+        arm = record.arm
+        if shares and placement and arm.placement == placement and not arm.retired:
+            shared, shares = dict.fromkeys(each.arm.id for each in records), False
+            records += [record._replace(arm=Arm(name, retired=True)) for name in shared]
+        if (arm.placement == placement and not shares) if arm.placement else shares or arm.retired:
+            records.append(record)
+    return records
 
 
 def _read(path: Path, skipped: list[tuple[Path, int, str]]) -> Iterator[_Record]:

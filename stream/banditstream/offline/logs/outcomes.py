@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress
 from pathlib import Path
@@ -21,7 +21,7 @@ from banditstream.formats.decisions import VERSION, Decision, candidate_ids, is_
 from banditstream.offline.logs.arm_history import ArmHistory, Published
 from banditstream.offline.logs.batch import Batch, Original, Pools
 from banditstream.offline.logs.catalogue import Catalogue
-from banditstream.offline.logs.corrections import FinalRewards, is_outcome
+from banditstream.offline.logs.corrections import FinalRewards
 from banditstream.offline.logs.encoding import (
     Schema,
     column_names,
@@ -29,18 +29,18 @@ from banditstream.offline.logs.encoding import (
     fitting_encoder,
     start_counting,
 )
-from banditstream.offline.logs.files import json_lines
 from banditstream.offline.logs.log import CANDIDATES, Log, LogOptions, user_hashes
 from banditstream.offline.logs.offers import with_offers
+from banditstream.offline.logs.selection import Selection
 from banditstream.offline.logs.times import times_ms
 
 _PARTLY_KNOWN = "rows whose pool is only partly known (put arms.jsonl beside the outcomes)"
 _CANDIDATE_COLUMNS = 64  # of a proposed schema
 _LEFT_OUT: dict[str | None, str] = {"overflow": "outcomes left out as the join had no room for them"}
 
-_CHOICE = ("arms", "candidates", "pool", "pool_size", "would_choose")
+_CHOICE = ("arms", "candidates", "pool", "pool_size", "would_choose", "placement")
 _Choice = part_of_decision(*_CHOICE)
-_Context = part_of_decision("context", "excluded", "stale")
+_Context = part_of_decision("context", "excluded", "stale", "placement")
 _Outcome = part_of_decision(
     *_CHOICE,
     "id",
@@ -50,6 +50,7 @@ _Outcome = part_of_decision(
     "propensities",
     "rewards",
     "not_shown",
+    "pin",
     "excluded",
     "stale",
     "v",
@@ -68,22 +69,26 @@ class _Moment:
 class OutcomesLog(Log):
     def __init__(self, paths: Sequence[Path], options: LogOptions) -> None:
         super().__init__([_outcomes_file(path) for path in paths], options)
+        self._selection = Selection(self.paths, options.settings.placement if options.settings else "")
+        self._standing_oddities.update(self._selection.oddities)
+        if options.settings and (placement := self._selection.placement) != options.settings.placement:
+            self.options = options = replace(options, settings=options.settings.of(placement))
         arms_files = dict.fromkeys(plain_or_gzip(path.parent, "arms.jsonl") for path in self.paths)
         self._encoder, arm_encoder = stated_encoders(options.settings)
         if self._encoder is None:
-            runs = (run for path in self.paths for _, run in json_lines(path, _Context, only=is_outcome))
+            runs = (run for path in self.paths for _, run in self._selection.records(path, _Context))
             contexts = ([each.context for each in run if not (each.excluded or each.stale)] for run in runs)
             self._encoder, self.schema = fitting_encoder(contexts, "context")
         self.context_dim = self._encoder.dim if self._encoder else 1
         self._context_names = column_names(self._encoder) if self._encoder else [""]
 
         self._arms_files = [path for path in arms_files if path]
-        history = ArmHistory(self._arms_files, arm_encoder)
+        history = ArmHistory(self._arms_files, arm_encoder, self._selection.placement)
         self.arm_dim, self.arm_schema, self._arm_names = history.arm_dim, history.schema, history.names
         self._standing_oddities.update(history.oddities)
         self._catalogue = Catalogue(history.changes, self.arm_dim)
         self._numbered(self._catalogue.arms)
-        self._final = FinalRewards(self.paths)
+        self._final = FinalRewards(self.paths, self._selection.takes)
 
         stated = options.settings and options.settings.features.candidate
         self.candidate_schema = None if stated else self._candidates_schema()
@@ -97,7 +102,7 @@ class OutcomesLog(Log):
         """None if no candidate has features."""
         survey, found = Survey(), False
         for path in self.paths:
-            for _, choices in _records(path, _Choice, having=b'"features"'):
+            for _, choices in self._records(path, _Choice, having=b'"features"'):
                 described = [(choice, offers) for choice in choices if (offers := _offers(choice))]
                 found |= bool(described)
                 values = (
@@ -110,7 +115,7 @@ class OutcomesLog(Log):
         self._strangers = 0
         start_counting(self._candidate_encoder)
         for path in self.paths:
-            for lines, outcomes in _records(path, _Outcome):
+            for lines, outcomes in self._records(path, _Outcome):
                 for row in np.flatnonzero(np.array([each.v > VERSION for each in outcomes]))[:1]:
                     raise InputError(
                         f"{path}, line {lines[row]}: this outcome has format version {outcomes[row].v}, "
@@ -191,12 +196,20 @@ class OutcomesLog(Log):
         )
         if self._candidate_encoder is not None:
             batch = with_offers(batch, of, list(map(_offers, outcomes)), self._candidate_encoder)
-        if not any(each.not_shown for each in outcomes):
+        return self._chosen_and_seen(batch, outcomes, of)
+
+    def _chosen_and_seen(self, batch: Batch, outcomes: list[Decision], of: Ints) -> Batch:
+        """A policy fills only the slots that are not pinned, so those are numbered without the others."""
+        if not any(each.not_shown or each.pin for each in outcomes):
             return batch
-        places = zip(of.tolist(), slots.tolist(), strict=True)
-        seen = np.array([slot not in (outcomes[row].not_shown or ()) for row, slot in places])
-        self._oddities["slots left out as not shown"] += int(np.count_nonzero(~seen))
-        return batch.take(seen)
+        places = [(outcomes[row], slot) for row, slot in zip(of.tolist(), batch.slots.tolist(), strict=True)]
+        unseen = np.array([slot in (each.not_shown or ()) for each, slot in places])
+        pinned = np.array([str(each.arms[slot]) in (each.pin or ()) for each, slot in places])
+        self._oddities["slots left out as not shown"] += int(np.count_nonzero(unseen))
+        self._oddities["slots left out as pinned"] += int(np.count_nonzero(pinned & ~unseen))
+        above = np.cumsum(pinned) - pinned
+        slots = batch.slots - (above - above[np.arange(len(of)) - batch.slots])
+        return replace(batch, slots=slots).take(~(unseen | pinned))
 
     def _originals(self, outcomes: list[Any], times: Ints) -> Iterator[Original]:
         """An arm has the features that its decision logged, or else those that it was published with."""
@@ -211,7 +224,7 @@ class OutcomesLog(Log):
 
     @cached_property
     def _published(self) -> Published:
-        return Published(self._arms_files)
+        return Published(self._arms_files, self._selection.placement)
 
     def _numbered(self, ids: Sequence[int | str]) -> Ints:
         numbers = {arm: self._number(str(arm)) for arm in dict.fromkeys(ids)}
@@ -281,7 +294,7 @@ class OutcomesLog(Log):
         seen: dict[object, set[int | str]] = defaultdict(set)
         sizes: dict[object, int | None] = {}
         for path in self.paths:
-            for _, choices in _records(path, _Choice):
+            for _, choices in self._records(path, _Choice):
                 for choice in choices:
                     ours = choice.arms if choice.would_choose is None or choice.pool is None else ()
                     seen[choice.pool].update(
@@ -292,17 +305,18 @@ class OutcomesLog(Log):
         seen[None].update(self._catalogue.arms)
         return seen, sizes
 
-
-def _records(path: Path, kind: Any, having: bytes = b"") -> Iterator[tuple[list[int], list[Decision]]]:
-    for lines, records in json_lines(path, kind, having, is_outcome):
-        for line, record in zip(lines, records, strict=True):
-            if record.candidates and dict in map(type, record.candidates):
-                ids = candidate_ids(record.candidates)
-                if "" in ids or not set(map(type, ids)) <= {int, str}:
-                    raise InputError(
-                        f"{path}, line {line}: a candidate has no id that is text or a whole number"
-                    )
-        yield lines, records
+    def _records(
+        self, path: Path, kind: Any, having: bytes = b""
+    ) -> Iterator[tuple[list[int], list[Decision]]]:
+        for lines, records in self._selection.records(path, kind, having):
+            for line, record in zip(lines, records, strict=True):
+                if record.candidates and dict in map(type, record.candidates):
+                    ids = candidate_ids(record.candidates)
+                    if "" in ids or not set(map(type, ids)) <= {int, str}:
+                        raise InputError(
+                            f"{path}, line {line}: a candidate has no id that is text or a whole number"
+                        )
+            yield lines, records
 
 
 def _offers(decision: Decision) -> dict[str, Any]:

@@ -15,19 +15,16 @@ def shown(batch):
 @pytest.mark.parametrize(
     ("records", "wanted", "arms", "left_out"),
     [
-        ([TOP, outcome(), SIDE], "", ["a"], 2),
-        ([TOP, outcome(), SIDE, TOP], "top", ["t", "t"], 2),
-        ([TOP], "", ["t"], 0),
-        ([outcome()], "side", ["a"], 0),
+        ([TOP, outcome(), SIDE], "", ["a"], True),
+        ([TOP, outcome(), SIDE, TOP], "top", ["t", "t"], True),
+        ([TOP], "", ["t"], False),
+        ([outcome()], "side", ["a"], False),
     ],
 )
 def test_one_placement_is_read_under_its_own_settings(tmp_path, records, wanted, arms, left_out):
     log, batch = read(tmp_path, records, settings=SETTINGS.of(wanted))
     assert shown(batch) == arms and batch.contexts.shape[1] == (3 if "t" in arms else 2)
-    assert [
-        note for note in log.notes if "other placements" in note and str(left_out) in note
-    ] or not left_out
-    assert left_out or not log.notes
+    assert ["other placements" in note for note in log.notes] == [True] * left_out
 
 
 @pytest.mark.parametrize(

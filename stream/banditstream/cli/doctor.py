@@ -22,8 +22,9 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 def command(only_schema: bool, config: Path | None, as_json: bool) -> None:
     """Check the settings, cluster, topics, recent events and model, and say what to fix.
 
-    Writes nothing to Kafka. Exits with 1 on a fault. Proposes a feature schema for contexts and arm
-    features that the settings do not describe yet.
+    Writes nothing to Kafka. Exits with 1 on a fault. Proposes a mapping for events that are not in the
+    native format, and a feature schema for contexts and arm features that the settings do not describe yet.
+    Impressions, arms and the model are those of one --placement.
     """
     if only_schema and as_json:
         raise click.UsageError("--json already holds the proposed schema: drop --schema")
@@ -45,13 +46,14 @@ def command(only_schema: bool, config: Path | None, as_json: bool) -> None:
         if not as_json:
             level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
             click.echo(f"{level}{finding.check:14}{printable(finding.message)}", err=only_schema)
-    proposal = doctor.proposal if doctor else None
+    proposal, mapping = (doctor.proposal, doctor.mapping) if doctor else (None, None)
     healthy = all(finding.level != "fault" for finding in findings)
     if as_json:
-        print_json({"ok": healthy, "findings": [each._asdict() for each in findings], "schema": proposal})
-    elif proposal and wanted:
+        listed = [each._asdict() for each in findings]
+        print_json({"ok": healthy, "findings": listed, "schema": proposal, "mapping": mapping})
+    elif text := mapping if mapping and not only_schema else wanted and proposal:
         click.echo("\n# Proposed by `banditstream doctor` from recent events.")
-        click.echo("\n".join(map(printable, proposal.split("\n"))), nl=False)
+        click.echo("\n".join(map(printable, text.split("\n"))), nl=False)
     elif only_schema:
         raise click.ClickException("no recent event has features that the settings do not describe")
     if not (healthy or only_schema):

@@ -165,6 +165,10 @@ class Arm(Struct, gc=False):
     placement: Annotated[str, Meta(max_length=256)] | None = None
 
 
+class _Placed(Struct, gc=False):
+    placement: str | None = None
+
+
 class _ShallowImpression(Impression, gc=False):
     context: _Shallow | None = None
 
@@ -230,6 +234,14 @@ def decode[E: Struct](kind: type[E], value: bytes | None) -> E:
             if _too_deep(getattr(event, name, None)):
                 raise InputError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels")
     return event
+
+
+def placement_of(value: bytes | None) -> str | None:
+    """The placement that any event names: "" for none, and None if it cannot be read."""
+    try:
+        return _decoder(_Placed)(value or b"").placement or ""
+    except _UNREADABLE:
+        return None
 
 
 def _too_deep(value: object, levels: int = MAX_DEPTH) -> bool:

@@ -27,6 +27,7 @@ class Schema(NamedTuple):
 
     decode: Callable[[bytes], bytes]
     symbols: str = ""  # holds any text that values may have without spelling it out
+    format: str = "json"
 
 
 class Registry:
@@ -174,9 +175,9 @@ def _fetch(client: Any, frame: bytes) -> Schema | None:
     format, referenced = (found.schema_type or "AVRO").lower(), deserializers.referenced(client, found)
     try:
         if format == "avro":
-            return Schema(*deserializers.avro(found, referenced))
+            return Schema(*deserializers.avro(found, referenced), format)
         if format == "protobuf":
-            return Schema(*deserializers.protobuf(found, referenced))
+            return Schema(*deserializers.protobuf(found, referenced), format)
     except InputError as error:
         return _refusing(f"schema {_id_of(frame)} cannot be used: {error}")
     return Schema(lambda value: value[FRAME:])

@@ -3,24 +3,26 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from banditstream.engine.deciders import Deciders
 from banditstream.engine.pipeline import Engine
 from banditstream.errors import BanditStreamError, ClusterError
 from banditstream.features.choice import chosen_encoders, chosen_spec
 from banditstream.features.encoders import Encoder
 from banditstream.following.replica import refuse
-from banditstream.formats.records import Records
+from banditstream.formats.mapping.mapper import Mapper
+from banditstream.formats.records import Records, joined
 from banditstream.inference.deployed import PolicyFile
 from banditstream.kafka import clients, topics
 from banditstream.kafka.groups import describe_group
+from banditstream.kafka.places import check_names
 from banditstream.kafka.ports import Link
 from banditstream.kafka.waiting import BATCH
 from banditstream.operations.findings import Finding
 from banditstream.operations.live import connected, follow, patient
+from banditstream.operations.mappings import Mappings
 from banditstream.operations.samples import Samples, check_decisions
 from banditstream.settings import Settings
+from banditstream.settings.inputs import INPUT_ROLES
 from banditstream.settings.sections import Role
 from banditstream.worker.agreement import find_layout
 from banditstream.worker.restore import Restore
@@ -31,10 +33,11 @@ _RESTORED_AT_ONCE = 4
 
 
 class Doctor:
-    """Iterate over `findings()`. After that, `proposal` may hold settings text for the features."""
+    """Iterate over `findings()`. After that, `proposal` and `mapping` may hold settings text."""
 
     def __init__(self, settings: Settings) -> None:
-        self.proposal: str | None = None
+        self.proposal: str | None = None  # for the features
+        self.mapping: str | None = None
         self._settings, self._kafka = settings, settings.kafka
         self._encoders: tuple[Encoder, Encoder] | None = None
         self._check = "settings"  # the one that a failure belongs to
@@ -64,11 +67,12 @@ class Doctor:
         yield Finding("connection", "ok", f"Kafka answers at {self._kafka.bootstrap_servers}")
         yield from (Finding("connection", "fault", each) for each in problems)
         yield from self._check_topics(found)
+        self._check = "mapping"
+        yield from self._check_mappings({topic.name for topic in found if topic.partitions})
         if not all(topic.partitions for topic in found if topic.role != "sidecar"):
             return
-        counts = {topic.role: topic.partitions for topic in found}
         with connected(self._settings) as link:
-            self._check = "events"
+            self._check, counts = "events", link.partition_counts()
             roles: tuple[Role, ...] = ("impressions", "clicks", "decisions")
             impressions, clicks, decisions = (
                 latest_records(link, role, counts[role], _SAMPLE) for role in roles
@@ -86,6 +90,19 @@ class Doctor:
             if self._encoders:
                 self._check = "model"
                 yield self._check_model(link, rehearse=not group.members)
+
+    def _check_mappings(self, existing: set[str]) -> Iterator[Finding]:
+        """It needs only the team's topics, so it can come before `topics create`."""
+        for role in self._settings.input.mapped:
+            Mapper(self._settings, role)
+        roles = [role for role in INPUT_ROLES if self._kafka.topic(role) in existing]
+        with connected(self._kafka, needed=roles) as link:
+            counts = link.partition_counts()
+            raw = {str(role): latest_records(link, role, counts[role], _SAMPLE) for role in roles}
+        mappings = Mappings(self._settings, raw)
+        self.mapping = mappings.proposal
+        yield from mappings.findings()
+        check_names(self._settings)
 
     def _check_topics(self, found: Sequence[topics.Topic]) -> Iterator[Finding]:
         problems = topics.problems(self._settings, found)
@@ -151,7 +168,7 @@ def latest_records(link: Link, role: Role, partitions: int, limit: int | None) -
     firsts, ends = (_offsets(link, role, partitions, end) for end in (False, True))
     if limit:
         firsts = {each: max(first, ends[each] - limit // partitions - 1) for each, first in firsts.items()}
-    return _joined(_read(link, role, firsts, ends))
+    return joined(_read(link, role, firsts, ends))
 
 
 def _read(link: Link, role: Role, starts: Mapping[int, int], ends: Mapping[int, int]) -> list[Records]:
@@ -169,15 +186,3 @@ def _read(link: Link, role: Role, starts: Mapping[int, int], ends: Mapping[int, 
             )
     reader.seek({})
     return batches
-
-
-def _joined(batches: Sequence[Records]) -> Records:
-    rows = [(batch, row) for batch in batches for row in range(len(batch.values))]
-    return Records(
-        batches[0].topic,
-        [batch.values[row] for batch, row in rows],
-        np.concatenate([batch.partitions for batch in batches]),
-        np.concatenate([batch.offsets for batch in batches]),
-        lambda at: rows[at][0].key(rows[at][1]),
-        lambda at: rows[at][0].timestamp(rows[at][1]),
-    )

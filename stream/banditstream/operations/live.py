@@ -1,7 +1,7 @@
 """Read a deployment's model from Kafka, without joining its group."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -15,21 +15,23 @@ from banditstream.following.replica import Replica
 from banditstream.following.tenure import Tenure
 from banditstream.kafka.link import KafkaLink
 from banditstream.kafka.ports import Interrupted, Link
+from banditstream.kafka.topics import ROLES
 from banditstream.kafka.waiting import Waiter
 from banditstream.model import LinUCB
 from banditstream.model.statistics import COUNT, OPEN, REWARD, add_rows, columns
 from banditstream.model.wide import kernels as wide
 from banditstream.model.wide.chooser import exploration
 from banditstream.settings import Settings
+from banditstream.settings.sections import Kafka, Role
 
 _PATIENCE_S = 120.0
 
 
 @contextmanager
-def connected(settings: Settings) -> Iterator[KafkaLink]:
+def connected(settings: Settings | Kafka, needed: Sequence[Role] = ROLES) -> Iterator[KafkaLink]:
     """A link whose failures end the command with `ClusterError`, where a worker would try again."""
     try:
-        with closing(KafkaLink(settings)) as link:
+        with closing(KafkaLink(settings, needed=needed)) as link:
             yield link
     except Interrupted as error:
         raise ClusterError(str(error)) from None

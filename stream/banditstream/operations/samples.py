@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,17 +13,21 @@ import numpy as np
 from banditstream.arrays import Floats
 from banditstream.engine.deciding.exact import IGNORED, ExactVisits
 from banditstream.engine.deciding.wide import WideVisits
+from banditstream.engine.joining import rewarding
 from banditstream.engine.pool import Pool
+from banditstream.engine.pools import Pools
 from banditstream.engine.routing.arrivals import Arrivals
 from banditstream.engine.routing.clocks import SKEW_MS
 from banditstream.engine.routing.layout import Layout
 from banditstream.errors import InputError
 from banditstream.features.choice import AsItComes
+from banditstream.features.drops import some
 from banditstream.features.encoders import Encoder, Ignored
 from banditstream.features.schema import propose, to_toml
 from banditstream.formats.decisions import part_of_decision
-from banditstream.formats.events import Arm, Click, Impression, RawImpression, decode
+from banditstream.formats.events import Arm, Impression, RawImpression, decode, placement_of
 from banditstream.formats.records import Records, Rejected
+from banditstream.formats.worths import click_kind
 from banditstream.operations.findings import Finding
 from banditstream.settings import Settings
 
@@ -48,17 +52,26 @@ class Samples:
         self._context, arm = encoders or (Ignored(), Ignored())
         self._wide = isinstance(arm, AsItComes)
         # The topic keeps its history for a while, but only an arm's latest record needs to be right.
-        latest = {arms.key(row): row for row in range(len(arms.values))}
+        # A team's own catalogue may be keyed in any way.
+        latest = {row if arms.origin(row) else arms.key(row): row for row in range(len(arms.values))}
         self._arms = arms.take(np.array(sorted(latest.values()), np.int64))
+        pools = Pools(settings) if encoders else None
         self._pool = Pool(arm)
-        _, self._bad_arms = self._pool.read(self._arms)
+        _, self._bad_arms = (pools or self._pool).read(self._arms)
+        if pools:
+            self._pool = pools.of(settings.placement)
         self._pool.expire(now_ms)
         self._described: list[tuple[int, Arm]] = []
         for row, value in enumerate(self._arms.values):
             with suppress(InputError):  # the pool has kept the cause
                 self._described.append((row, decode(Arm, value)))
+        placements = list(map(placement_of, impressions.values))
+        self._others = Counter(name for name in placements if name not in (None, settings.placement))
+        impressions = impressions.take(np.flatnonzero([name not in self._others for name in placements]))
         self._impressions = Arrivals(RawImpression if self._wide else Impression, impressions, now_ms)
-        self._clicks = Arrivals(Click, clicks, now_ms)
+        self._clicks, self._counts = Arrivals(click_kind(settings.rewards), clicks, now_ms), Counter[str]()
+        if settings.rewards.events:
+            rewarding.deeds(settings.rewards, self._clicks, self._counts)
         # Taken before the encoder refuses any: their placement and times still tell something.
         self._visits, self._visit_rows = self._impressions.events, self._impressions.rows
         self._visit_ts = self._impressions.ts
@@ -68,9 +81,20 @@ class Samples:
 
     def findings(self, shards: int) -> Iterator[Finding]:
         yield from self._check_arms()
-        yield from _usable("impressions", self._impressions.records, self._impressions.rejected)
+        if self._impressions.records.values or not self._others:
+            yield from _usable("impressions", self._impressions.records, self._impressions.rejected)
+        if self._others:
+            names = some([repr(name) for name, _ in self._others.most_common()])
+            yield Finding(
+                "impressions",
+                "ok" if self._impressions.records.values else "warning",
+                f"{self._others.total():,} are of other placements ({names}): check each with --placement",
+            )
         yield from self._check_visits()
         yield from _usable("clicks", self._clicks.records, self._clicks.rejected)
+        if unknown := self._counts["clicks_unknown_event"]:
+            message = f"{unknown:,} have an `event` that rewards.events does not name, so they earn nothing"
+            yield Finding("clicks", "warning", message)
         yield from self._check_partitioning(shards)
         yield from self._check_clocks()
 
@@ -78,9 +102,12 @@ class Samples:
         """Settings text for the objects that the settings do not describe yet."""
         features = self._settings.features
         visits = Arrivals(Impression, self._impressions.records, self._now_ms).events
+        placements = (None, "", self._settings.placement)
         sides = {
             "context": [] if features.context else [visit.context for visit in visits],
-            "arm": [] if features.arm else [arm.features for _, arm in self._described],
+            "arm": []
+            if features.arm
+            else [arm.features for _, arm in self._described if arm.placement in placements],
         }
         tables = {
             side: propose([value for value in values if isinstance(value, dict)])
@@ -96,16 +123,20 @@ class Samples:
         topic = self._arms.topic
         if self._arms.values:
             yield from _usable("arms", self._arms, self._bad_arms)
-        if misfiled := sum(self._arms.key(row) != str(arm.id).encode() for row, arm in self._described):
+        if misfiled := sum(
+            self._arms.key(row) not in (f"{arm.id}".encode(), f"{arm.placement}/{arm.id}".encode())
+            for row, arm in self._described
+            if not self._arms.origin(row)
+        ):
             yield Finding(
                 "arms",
                 "fault",
                 f"{misfiled:,} records of {topic} have another key than their id, so compaction may delete "
-                "live arms: key each by its id",
+                "live arms: key each by its id, or as PLACEMENT/ID",
             )
         self._encoded.find_candidates(self._pool)
         described = self._wide and len(self._encoded.stranded) < len(self._visits)  # by the requests alone
-        if not self._pool.size and not described:
+        if not self._pool.size and not described and (self._visits or not self._others):
             yield Finding(
                 "arms",
                 "fault" if self._visits else "warning",

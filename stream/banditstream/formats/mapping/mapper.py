@@ -16,7 +16,7 @@ from banditstream.settings import Settings
 from banditstream.settings.inputs import Source
 
 MAX_COPIES = 1000  # native events that one record may become
-_KINDS = {"impressions": Impression, "clicks": Click, "arms": Arm}
+KINDS = {"impressions": Impression, "clicks": Click, "arms": Arm}
 _OURS = ("chosen", "chosen_again", "outage")  # only banditstream writes these
 _FRAME = 5  # bytes before JSON that was written under a JSON Schema in a registry
 _encode = msgspec.json.Encoder().encode
@@ -40,7 +40,7 @@ class Mapper:
             raise SettingsError(f"setting {setting}.format: {source.format} needs input.schema_registry")
         with naming(f"{setting}.where"):
             self._test = compiler.test(source.where) if source.where else None
-        types = {n: t for n, t in field_types(inspect.type_info(_KINDS[role])).items() if n not in _OURS}
+        types = {n: t for n, t in field_types(inspect.type_info(KINDS[role])).items() if n not in _OURS}
         amounts = settings.rewards.amount_fields if role == "clicks" else ()
         types |= dict.fromkeys(amounts, inspect.type_info(Reward))
         # Unless they are mapped, these stand where the settings' own names for them say.
@@ -65,7 +65,7 @@ class Mapper:
         if self._test and not all(wanted := self._test(Batch(self._shape, events), ())):
             rows, events = list(compress(rows, wanted)), list(compress(events, wanted))
         if self._rule is None:
-            natives = [_unframed(values[row] or b"") for row in rows]
+            natives = [unframed(values[row] or b"") for row in rows]
         else:
             if self._scope:
                 rows, events = self._bounded(rows, events, values, causes)
@@ -91,7 +91,7 @@ class Mapper:
         for row, value in enumerate(values):
             try:
                 if value is not None:
-                    events.append(decode(_unframed(value)))
+                    events.append(decode(unframed(value)))
                     rows.append(row)
             except UNREADABLE as error:
                 framed = ": if it is Avro or Protobuf, set the format in [input]" * value.startswith(b"\0")
@@ -114,7 +114,8 @@ class Mapper:
         return list(compress(rows, kept)), list(compress(events, kept))
 
 
-def _unframed(value: bytes) -> bytes:
+def unframed(value: bytes) -> bytes:
+    """JSON without the id of its JSON Schema, if it has one."""
     return value[_FRAME:] if value.startswith(b"\0") and value[_FRAME : _FRAME + 1] == b"{" else value
 
 

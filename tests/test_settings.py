@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+from confluent_kafka import Consumer
 
 from banditstream.errors import SettingsError
 from banditstream.kafka import clients
@@ -56,6 +57,17 @@ def test_client_settings_cannot_undo_the_guarantees(load):
     settings = load("[kafka]\nbootstrap_servers = '127.0.0.1:1'\nclient = {'isolation.level' = 'x'}")
     with pytest.raises(SettingsError, match="only committed records"):
         clients.consumer(settings.kafka)
+
+
+def test_consumers_keep_the_classic_protocol_whatever_the_librarys_default(load, monkeypatch):
+    address = "[kafka]\nbootstrap_servers = '127.0.0.1:1'\n"
+    with pytest.raises(SettingsError, match=r"may not set group\.protocol"):
+        clients.consumer(load(address + "client = {'group.protocol' = 'consumer'}").kafka)
+    # The newer protocol refuses a session timeout, so this fails unless the classic one is named.
+    monkeypatch.setattr(clients, "Consumer", lambda own: Consumer({"group.protocol": "consumer"} | own))
+    clients.consumer(load(address).kafka).close()
+    with pytest.raises(SettingsError, match=r"session\.timeout\.ms"):
+        clients.consumer(load(address).kafka, {"group.protocol": "consumer"})
 
 
 def test_the_manual_lists_every_setting():

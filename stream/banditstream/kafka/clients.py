@@ -157,5 +157,5 @@ def producer(kafka: Kafka, fixed: Mapping[str, Any] | None = None) -> Producer:
 
 
 def admin(kafka: Kafka) -> AdminClient:
-    # It never asks again about a partition that it remembers to have no leader, so it must forget soon.
+    # No error makes it ask again who leads a partition, or in which epoch, so it must forget soon.
     return _make(AdminClient, kafka, {"metadata.max.age.ms": 3000}, None)

@@ -30,12 +30,6 @@ from banditstream.settings.sections import Kafka, Role, Settings
 
 _TIMEOUT_S, _LEAVE_S = 10.0, 1.0
 _COMMITTED: tuple[Role, ...] = ("relay", "impressions", "clicks", "lessons")
-# After these, an admin client goes on asking by the leaders that it has cached, so it is replaced.
-_MOVED = (
-    KafkaError.FENCED_LEADER_EPOCH,
-    KafkaError.UNKNOWN_LEADER_EPOCH,
-    KafkaError.NOT_LEADER_FOR_PARTITION,
-)
 
 
 class KafkaLink:
@@ -164,9 +158,8 @@ class KafkaLink:
         request = {TopicPartition(*place): spec for place in numbers}
         level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
         options = {"isolation_level": level, "request_timeout": _TIMEOUT_S / 2}
-        admin = self._admin  # which must outlive the question
-        futures = admin.list_offsets(request, **options) if request else {}
-        admin.poll(0)
+        futures = self._admin.list_offsets(request, **options) if request else {}
+        self._admin.poll(0)
 
         def answer(wait_s: float) -> dict[int, int] | None:
             if wait(futures.values(), wait_s).not_done:
@@ -176,8 +169,6 @@ class KafkaLink:
                     numbers[at.topic, at.partition]: each.result().offset for at, each in futures.items()
                 }
             except KafkaException as error:
-                if error.args[0].code() in _MOVED and admin is self._admin:
-                    self._admin = clients.admin(self._kafka)
                 raise Interrupted(
                     f"asking for {topic}'s offsets: {clients.describe(self._kafka, error)}"
                 ) from None

@@ -1,10 +1,10 @@
 """The section `[input]`: how a team's own events become impressions, clicks and arms. See docs/inputs.md."""
 
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
-INPUT_ROLES: Final = ("impressions", "clicks", "arms")
+INPUT_ROLES: tuple[Literal["impressions", "clicks", "arms"], ...] = ("impressions", "clicks", "arms")
 
 
 class Source(Struct, frozen=True):

@@ -16,7 +16,7 @@ from banditstream.settings import Settings
 from banditstream.settings.inputs import Source
 
 MAX_COPIES = 1000  # native events that one record may become
-KINDS = {"impressions": Impression, "clicks": Click, "arms": Arm}
+KINDS: dict[str, Any] = {"impressions": Impression, "clicks": Click, "arms": Arm}
 _OURS = ("chosen", "chosen_again", "outage")  # only banditstream writes these
 _FRAME = 5  # bytes before JSON that was written under a JSON Schema in a registry
 _encode = msgspec.json.Encoder().encode

@@ -71,7 +71,13 @@ def test_a_range_keeps_its_pool_and_what_belongs_to_its_impressions(tmp_path):
     clicks = [click(9, 11), click("10", 9), click(19, 500), click(20, 19)]
     messages = topics(arms=arms, impressions=visits, clicks=clicks, decisions=visits, outcomes=visits)
     record(
-        messages, tmp_path, at(1000), since_ms=at(10), until_ms=at(20), compress=True, arm_encoder=Vectors(1)
+        messages,
+        tmp_path,
+        at(1000),
+        since_ms=at(10),
+        until_ms=at(20),
+        compress=True,
+        arm_encoder=lambda _: Vectors(1),
     )
     saved = {
         p.name: list(map(json.loads, gzip.decompress(p.read_bytes()).splitlines()))
@@ -82,6 +88,17 @@ def test_a_range_keeps_its_pool_and_what_belongs_to_its_impressions(tmp_path):
         "clicks.jsonl.gz": clicks[1:3],
         **{f"{name}.jsonl.gz": visits[1:3] for name in ("impressions", "decisions", "outcomes")},
     }
+
+
+def test_a_placement_keeps_its_own_and_a_range_keeps_each_placements_pool(tmp_path):
+    homes = ("", "home", "cart")
+    arms = [{"id": arm, "ts": at(0), "placement": home} for arm in "ab" for home in homes]
+    visits = [visit(n, 10) | {"placement": home} for n, home in enumerate(homes)]
+    outcomes, clicks = [*visits, *({"corrects": each} for each in visits)], [click(n, 11) for n in range(3)]
+    messages = topics(arms=[*arms, (b"b", None, 1)], impressions=visits, clicks=clicks, outcomes=outcomes)
+    record(messages, tmp_path, at(100), since_ms=at(5), placement="home")
+    saved = {role: read(tmp_path / f"{role}.jsonl") for role in ("arms", "impressions", "clicks", "outcomes")}
+    assert list(saved.values()) == [arms[:2], visits[1:2], clicks[1:2], outcomes[1::3]]
 
 
 def test_a_failure_leaves_no_recording_and_a_recording_is_never_overwritten(tmp_path):

@@ -167,6 +167,7 @@ class Arm(Struct, gc=False):
 
 class _Placed(Struct, gc=False):
     placement: str | None = None
+    corrects: _Placed | None = None
 
 
 class _ShallowImpression(Impression, gc=False):
@@ -237,11 +238,12 @@ def decode[E: Struct](kind: type[E], value: bytes | None) -> E:
 
 
 def placement_of(value: bytes | None) -> str | None:
-    """The placement that any event names: "" for none, and None if it cannot be read."""
+    """The placement that any record names: "" for none, and None if it cannot be read."""
     try:
-        return _decoder(_Placed)(value or b"").placement or ""
+        found = _decoder(_Placed)(value or b"")
     except _UNREADABLE:
         return None
+    return (found.corrects or found).placement or ""
 
 
 def _too_deep(value: object, levels: int = MAX_DEPTH) -> bool:

@@ -1,5 +1,6 @@
 """Writes the records of topics as a recording."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from banditstream.errors import InputError
 from banditstream.features.encoders import Encoder, Ignored
 from banditstream.features.listing import listing_of
 from banditstream.files import drafting
-from banditstream.formats.events import Arm, decode, parse_time
+from banditstream.formats.events import Arm, decode, parse_time, placement_of
 from banditstream.formats.records import Records, Rejected, dead_letters
 from banditstream.formats.text import json_column
 from banditstream.recording.folder import (
@@ -50,22 +51,26 @@ def record(
     since_ms: int | None = None,
     until_ms: int | None = None,
     compress: bool = False,
-    arm_encoder: Encoder | None = None,
+    arm_encoder: Callable[[str], Encoder] = lambda _: Ignored(),
     reach_ms: int = 0,
+    placement: str = "",
 ) -> Manifest:
     """Save the impressions from `since_ms` up to `until_ms`, and all that belongs to them.
 
-    `arm_encoder` tells which arm records the workers refused, and so what the pool was at `since_ms`.
+    With a `placement`, only those that name it. `arm_encoder` tells for each placement which arm records
+    the workers refused, and so what the pool was at `since_ms`.
     An event that names no impression may belong to one that is `reach_ms` older.
     """
     check_unused(folder)
     manifest = Manifest(VERSION, now_ms, since_ms, until_ms)
     span = None
-    if since_ms or until_ms:
-        span = _Span(since_ms or 0, until_ms or NEVER, arm_encoder or Ignored(), reach_ms)
+    if since_ms or until_ms or placement:
+        span = _Span(since_ms or 0, until_ms or NEVER, arm_encoder, reach_ms)
     with drafting(folder) as draft:
         for role in ROLES:
-            batches = (_entries(role, records, now_ms) for records in read(role))
+            batches: Iterable[list[_Entry]] = (_entries(role, records, now_ms) for records in read(role))
+            if placement and role != "clicks":
+                batches = _of_placement(placement, role, batches)
             manifest.lines[role] = 0
             with create_lines(draft, role, compress) as file:
                 for entries in span.select(role, batches) if span else batches:
@@ -115,10 +120,18 @@ def _unusual_entry(role: Role, records: Records, row: int, stamp_ms: int) -> _En
     return entry._replace(line=msgspec.json.encode(fields | {"ts": stamp_ms}))
 
 
+def _of_placement(placement: str, role: Role, batches: Iterable[list[_Entry]]) -> Iterator[list[_Entry]]:
+    wanted = (placement, "") if role == "arms" else (placement,)
+    for entries in batches:
+        yield [entry for entry in entries if placement_of(entry.line) in wanted]
+
+
 class _Span:
     """Selects by time. It must see the impressions before the clicks, and keeps 8 bytes for each."""
 
-    def __init__(self, since_ms: int, until_ms: int, arm_encoder: Encoder, reach_ms: int) -> None:
+    def __init__(
+        self, since_ms: int, until_ms: int, arm_encoder: Callable[[str], Encoder], reach_ms: int
+    ) -> None:
         self._reach_ms = reach_ms
         self._since_ms, self._until_ms, self._arm_encoder = since_ms, until_ms, arm_encoder
         self._keys: list[Ints] = [np.zeros(0, np.int64)]
@@ -151,7 +164,7 @@ class _Span:
             ]
 
     def _pool_and_changes(self, batches: Iterable[list[_Entry]]) -> Iterator[list[_Entry]]:
-        pool: dict[str, _Entry] = {}
+        pool: dict[str, dict[str, _Entry]] = defaultdict(dict)  # by arm, and then by placement
         changes: list[_Entry] = []
         for entries in batches:
             changes += filter(self._within, entries)
@@ -160,13 +173,18 @@ class _Span:
                     continue
                 try:
                     arm = decode(Arm, entry.line)
-                    listing = listing_of(arm, self._arm_encoder)
+                    listing = listing_of(arm, self._arm_encoder(arm.placement or ""))
                 except InputError:
                     continue  # it left the arm as it was
-                pool[str(arm.id)] = entry
-                if listing is None or (listing.expires_ms or NEVER) <= self._since_ms:
+                listed = pool[str(arm.id)]
+                listed[arm.placement or ""] = entry
+                if listing is None and not arm.placement:  # it is retired everywhere
+                    listed.clear()
+                elif listing is None or (listing.expires_ms or NEVER) <= self._since_ms:
+                    del listed[arm.placement or ""]
+                if not listed:
                     del pool[str(arm.id)]
-        yield [*pool.values(), *changes]
+        yield [*(entry for listed in pool.values() for entry in listed.values()), *changes]
 
 
 def _keys(entries: list[_Entry]) -> Ints:

@@ -30,10 +30,11 @@ def learning_us(settings):
         began = time.process_time()
         tenure = Tenure(replica, None, None)
         tenure.arms.sync()
-        while tenure.knowledge.lessons_next < end:
-            tenure.learn(min(end, tenure.knowledge.lessons_next + 16))
+        knowledge = replica.journal.knowledge
+        while knowledge.lessons_next < end:
+            tenure.learn(min(end, knowledge.lessons_next + 16))
             tenure.store(0, 0)
-        return (time.process_time() - began) / tenure.knowledge.cells.standing.learned * 1e6
+        return (time.process_time() - began) / knowledge.cells.standing.learned * 1e6
 
 
 def learner(address, scale, rounds):

@@ -1,10 +1,8 @@
 """Keeps bad data out of an exact model that tunes itself, by the rules that the wide model has built in."""
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Floats, Hashes, Ints, Mask
-from banditstream.kernel_cache import CACHE
 from banditstream.model.wide import kernels
 
 _WILD = 100.0  # times the usual size of a context
@@ -19,37 +17,35 @@ class Guard:
 
     def sees_wild(self, contexts: Floats) -> bool:
         """Note new contexts, and say whether any is far larger than those before it."""
-        sizes = _sizes(contexts)
-        usual = self.books[kernels.USUAL] or float(np.median(sizes))
-        wild, largest = sizes > _WILD * usual, float(sizes.max())
+        usual, largest = self.books[kernels.USUAL], _largest(contexts)
+        tame, wild = largest, 0
+        if largest > _WILD * usual:
+            sizes = np.abs(contexts).max(axis=1)
+            usual = usual or float(np.median(sizes))
+            tame, wild = (
+                sizes.max(initial=0, where=sizes <= _WILD * usual),
+                int((sizes > _WILD * usual).sum()),
+            )
         # Each wild one raises the bar a little, so that a change of units is accepted before long.
-        tame = float(sizes[~wild].max(initial=0)) if wild.any() else largest
-        raised = usual * 1.1 ** min(int(np.count_nonzero(wild)), 500)
-        self.books[kernels.USUAL] = min(max(raised, min(tame, 2 * usual)), largest)
-        self.books[kernels.USUAL] = max(self.books[kernels.USUAL], usual * 0.9999 ** len(sizes))
-        return bool(usual and wild.any())
+        raised = min(max(usual * 1.1 ** min(wild, 500), min(tame, 2 * usual)), largest)
+        self.books[kernels.USUAL] = max(raised, usual * 0.9999 ** len(contexts))
+        return bool(usual and wild)
 
     def screen(self, users: Hashes, contexts: Floats, rewards: Floats, times_ms: Ints, kept: Mask) -> None:
         """Take what is not to be learned out of `kept`, and cut outlying `rewards` down, in place."""
-        kept &= self._is_tame(contexts)
+        self._keep_tame(contexts, kept)
         kernels.screen(self.books, users, rewards, times_ms, kept)
 
     def rescreen(self, users: Hashes, contexts: Floats, before: Floats, after: Floats, kept: Mask) -> None:
         """The same for rewards that have changed since they were learned."""
-        kept &= self._is_tame(contexts)
+        self._keep_tame(contexts, kept)
         kernels.rescreen(self.books, users, before, after, kept)
 
-    def _is_tame(self, contexts: Floats) -> Mask:
-        return _sizes(contexts) <= (_WILD * self.books[kernels.USUAL] or np.inf)
+    def _keep_tame(self, contexts: Floats, kept: Mask) -> None:
+        if 0 < (limit := _WILD * self.books[kernels.USUAL]) < _largest(contexts):
+            kept &= np.abs(contexts).max(axis=1) <= limit
 
 
-@njit(cache=CACHE, nogil=True)
-def _sizes(contexts: Floats) -> Floats:
-    """Each row's largest magnitude, for which NumPy takes longer than learning does."""
-    sizes = np.empty(len(contexts))
-    for row in range(len(contexts)):
-        size = 0.0
-        for column in range(contexts.shape[1]):
-            size = max(size, abs(contexts[row, column]))
-        sizes[row] = size
-    return sizes
+def _largest(contexts: Floats) -> float:
+    """NumPy takes longer over each row's largest magnitude than learning does, but not over that of all."""
+    return float(max(contexts.max(), -contexts.min()))

@@ -44,9 +44,20 @@ def mean_logit(books: Floats) -> float:
 
 
 @inline
-def _bound(books: Floats, first: int, spared: float) -> float:
-    """The largest size among the bins from `first`, once up to `spared` rewards above it are set aside."""
-    for at in range(first + 4 * (SIZE_BINS - 1), first - 1, -4):
+def _occupied(books: Floats) -> tuple[int, int]:
+    """Where the first bin that holds anything begins, and where the last one ends."""
+    first, end = _U(SIZES), _U(KEEN)
+    while first < end and not books[first]:
+        first += _U(4)
+    while first < end and not books[end - _U(4)]:
+        end -= _U(4)
+    return int64(first), int64(end)
+
+
+@inline
+def _bound(books: Floats, first: int, end: int, spared: float) -> float:
+    """The largest size among these bins, once up to `spared` rewards above it are set aside."""
+    for at in range(end - 4, first - 1, -4):
         spared -= books[at]
         if spared < 0:
             return float(books[at + 3])
@@ -69,8 +80,8 @@ def _tally(books: Floats, reward: float, times: float) -> None:
 def _survey(books: Floats, reward: float) -> None:
     """Work out the range and the spread of rewards again, after this one."""
     losses = SIZES + 4 * SIZE_BINS
-    rewarded = 0.0
-    for at in range(SIZES, KEEN, 4):
+    rewarded, (first, end) = 0.0, _occupied(books)
+    for at in range(first, end, 4):
         rewarded += books[at]
     if rewarded > 1e5:  # so that a new currency or a new kind of reward takes over
         books[COUNT], rewarded = books[COUNT] / 2, rewarded / 2
@@ -78,11 +89,11 @@ def _survey(books: Floats, reward: float) -> None:
             books[at] /= 1 if (at - SIZES) % 4 == 3 else 2
     books[COUNT] = max(books[COUNT], rewarded)  # a correction may be of an outcome that was passed over
     spared = min(2.0 + math.sqrt(rewarded) / 4, rewarded / 2)
-    high, low = _bound(books, SIZES, spared), -_bound(books, losses, spared)
+    high, low = _bound(books, first, min(end, losses), spared), -_bound(books, losses, end, spared)
     if high == low:
         high, low = (max(reward, 0.0), min(reward, 0.0)) if reward else (books[CEILING], books[FLOOR])
     total = squares = 0.0
-    for at in range(SIZES, KEEN, 4):
+    for at in range(first, end, 4):
         if books[at]:
             limit, sign = (high, 1.0) if at < losses else (-low, -1.0)
             total += sign * min(books[at + 1], books[at] * limit)

@@ -1,72 +1,77 @@
 """The contenders of the regret benchmark. Peers are imported only when they play."""
 
 from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from banditstream import LinUCB
 from banditstream.arrays import Floats, Ints
+from banditstream.engine.learning.cells import Cells
+from banditstream.engine.learning.teacher import Teacher
+from banditstream.engine.pool import Lineup
 from banditstream.formats.decisions import LEARN
-from banditstream.model import Chooser, ModelSpec, Requests, Totals, statistics
+from banditstream.model import Chooser, ModelSpec, Requests
+from benchmarks.peers import Remote
+from tests.engine.lessons import closed, opened
 
 
 class Ours:
-    """Drives the learner as the engine does, with all traffic in the learn bucket."""
+    """The worker's own statistics and choosing, with all traffic in the learn bucket."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._learner = Chooser(spec, (0.0, 1.0, 0.0))
+        self._chooser, self._cells = Chooser(spec, (0.0, 1.0, 0.0)), Cells(spec)
         self._keys = np.random.default_rng(spec.seed)
-        self._archive = np.empty(0)
-        # Arms are numbered in the order they appear and retire. Those before `_first` are folded.
-        self._first = 0
-        self._rows = np.zeros((0, statistics.row_width(spec.context_dim)))
-        self._features = np.zeros((0, spec.arm_dim))
-        self._waiting: deque[tuple[Floats, Ints]] = deque()
+        self._features: dict[str, Floats] = {}
+        self._teacher = Teacher([], self._features.__getitem__)
+        self._waiting: deque[tuple[Ints, Floats, int]] = deque()
+        self._batches = 0
 
     def choose(self, contexts: Floats, pool: Ints, features: Floats) -> Ints:
-        if new := pool[-1] + 1 - self._first - len(self._rows):
-            self._rows = np.concatenate([self._rows, np.zeros((new, self._rows.shape[1]))])
-            self._features = np.concatenate([self._features, features[-new:]])
-        if pool[0] > self._first and not self._rows[0, statistics.OPEN]:
-            self._archive = self._learner.fold(self._totals(len(pool)), np.array([len(pool)]))
-            self._first, self._rows, self._features = self._first + 1, self._rows[1:], self._features[1:]
-        self._learner.load(self._totals(len(pool)))
-        count = len(contexts)
+        cells, ids, count = self._cells, list(map(str, pool.tolist())), len(contexts)
+        self._features |= zip(ids, features, strict=True)
+        cells.fold(list(filter(cells.is_idle, sorted(cells.slots.keys() - ids))), self._features.__getitem__)
+        self._chooser.load(cells.totals(Lineup(ids, features, pool), self._features.__getitem__))
         keys = self._keys.integers(2**64, size=count, dtype=np.uint64)
         ones, nobody = np.ones(count, np.int64), np.zeros(count + 1, np.int64)
         requests = Requests(contexts, LEARN * ones, keys, ones, ones > 0, nobody, nobody[:0], None)
-        picks = self._learner.decide(requests).arms
-        statistics.add_open(self._rows, pool[picks] - self._first, contexts, 1.0)
-        self._waiting.append((contexts, pool[picks]))
+        picks = self._chooser.decide(requests).arms
+        self._batches += 1
+        self._waiting.append((pool[picks], contexts, self._batches))
+        self._teacher.teach(cells, opened(*self._waiting[-1]), {})
         return picks
 
     def learn(self, rewards: Floats) -> None:
-        contexts, arms = self._waiting.popleft()
-        statistics.add_open(self._rows, arms - self._first, contexts, -1.0)
-        statistics.add_outcomes(self._rows, arms - self._first, contexts, rewards, np.ones(len(arms)))
+        arms, contexts, time_ms = self._waiting.popleft()
+        self._teacher.teach(self._cells, closed(arms, contexts, rewards, time_ms), {})
+        self._cells.forget_changes()
 
-    def _totals(self, live: int) -> Totals:
-        count = len(self._rows)
-        order = np.roll(np.arange(count), live)
-        names = [str(self._first + arm) for arm in order]
-        return Totals.by_arm(names, self._features[order], live, self._rows[order], self._archive)
+
+class Library:
+    """`LinUCB` with default settings, on a pool that does not change."""
+
+    def __init__(self, seed: int, **settings: Any) -> None:
+        self._make = partial(LinUCB, seed=seed, **settings)
+        self.model: LinUCB | None = None
+
+    def choose(self, contexts: Floats, pool: Ints, features: Floats) -> Ints:
+        if self.model is None:
+            self.model = self._make(contexts.shape[1], features.shape[1])
+            for arm, own in enumerate(features):
+                self.model.add_arm(arm, own)
+        picks = self.model.choose_batch(contexts)
+        self._learn = partial(self.model.learn_batch, contexts, picks)
+        return picks
+
+    def learn(self, rewards: Floats) -> None:
+        self._learn(rewards)
 
 
 class VowpalWabbit:
     def __init__(self, options: str, seed: int) -> None:
-        from benchmarks.vowpal import Vowpal
-
-        self._model = Vowpal(options, seed)
-        self._waiting: deque[list[Any]] = deque()
-
-    def choose(self, contexts: Floats, pool: Ints, features: Floats) -> Ints:
-        arms = [self._model.arm(*arm) for arm in zip(pool.tolist(), features.tolist(), strict=True)]
-        self._waiting.append([self._model.choose(context, arms) for context in contexts.tolist()])
-        return np.array([shown.position for shown in self._waiting[-1]])
-
-    def learn(self, rewards: Floats) -> None:
-        for shown, reward in zip(self._waiting.popleft(), rewards.tolist(), strict=True):
-            self._model.learn(shown, reward)
+        remote = Remote("benchmarks.library_vowpal:Player", options, seed)
+        self.choose, self.learn = remote.choose, remote.learn
 
 
 class ContextualBandits:

@@ -46,7 +46,7 @@ def test_a_correction_leaves_what_the_final_rewards_would_have_taught(priors, co
     late.forget_changes()
     for to in (arms, arms + 4):  # the second are arms without rows
         new, old = (closed(to[some], x[some], rewards[some], T0) for rewards in (final, first))
-        late.learn(Corrected(*msgspec.structs.astuple(new), old.rewards))
+        late.learn(Corrected(**msgspec.structs.asdict(new), before=old.rewards))
     delta = msgspec.msgpack.decode(msgspec.msgpack.encode(late.delta()), type=Statistics)
     follower.load(delta)
     assert bool(delta.lessons) == (corrected == 2)

@@ -81,16 +81,19 @@ def test_the_prior_widens_only_where_the_rewards_vary(part):
     assert 0.02 < ratios[part] < 0.25 and others.max() < 0.1 * ratios[part]
 
 
-def test_tuned_values_are_kept_for_an_eighth_more_outcomes_but_never_by_score(monkeypatch):
+@pytest.mark.parametrize("cuts", [[8000, 8500, 8950, 9500, 10_000], [10_000, 12_000, 19_000, 21_000, 30_000]])
+def test_tuned_values_are_kept_for_an_eighth_more_outcomes_or_later_as_many_but_never_by_score(
+    cuts, monkeypatch
+):
     rng = np.random.default_rng(0)
-    contexts, arms, rewards = rng.random((20_000, 3)), rng.integers(4, size=20_000), rng.random(20_000)
+    contexts, arms, rewards = rng.random((30_000, 3)), rng.integers(4, size=30_000), rng.random(30_000)
     model = LinUCB(3)
     for arm in range(4):
         model.add_arm(arm)
     tunings = Mock(wraps=posterior.Scales)
     monkeypatch.setattr(posterior, "Scales", tunings)
     counts = []
-    for part in np.split(np.arange(20_000), [16_000, 17_000, 17_900, 19_000]):
+    for part in np.split(np.arange(cuts[-1]), cuts[:-1]):
         model.learn_batch(contexts[part], arms[part], rewards[part])
         model.choose_batch(contexts[:5])
         counts.append(tunings.call_count)

@@ -30,7 +30,7 @@ from banditstream.engine.decisions import (
 )
 from banditstream.engine.names import Names
 from banditstream.errors import InputError
-from banditstream.features.encoders import Encoder
+from banditstream.features.encoders import Encoder, Named
 from banditstream.formats import text
 from banditstream.formats.decisions import BUCKETS, VERSION, Decision
 from banditstream.formats.text import Text
@@ -111,10 +111,13 @@ class Codec:
         )
         yield from (b',"decided":', number(DECIDED), b',"seq":', number(SEQ))
 
-    def table(self, records: Sequence[Decision]) -> Decisions:
-        """The table that a worker wrote these records from. Raises `InputError` if they do not fit."""
+    def table(self, records: Sequence[Decision], restoring: bool = False) -> Decisions:
+        """The table that a worker wrote these records from. Raises `InputError` if they do not fit.
+
+        When `restoring`, a context that a newer schema refuses reads as zeros, so its window still closes.
+        """
         contexts, causes = self._encoder.encode([record.context for record in records])
-        for row, cause in causes.items():
+        for row, cause in () if restoring and isinstance(self._encoder, Named) else causes.items():
             raise InputError(f"decision {records[row].id} does not fit these settings: {cause}")
         split = self.split_number
         numbers = chain.from_iterable(

@@ -117,7 +117,7 @@ class Deciders:
         for row, record in enumerate(records):
             rows.setdefault(record.placement or "", []).append(row)
         tables = [
-            self.mixable(self.get(name).codec.table([records[row] for row in own]), name)
+            self.mixable(self.get(name).codec.table([records[row] for row in own], restoring=True), name)
             for name, own in rows.items()
         ]
         return (

@@ -31,6 +31,7 @@ from banditstream.engine.routing.clocks import Horizon, Recent, Skew
 from banditstream.engine.routing.layout import Layout
 from banditstream.errors import InputError
 from banditstream.features.choice import Fields
+from banditstream.features.columns import columns_of
 from banditstream.formats import lessons, text
 from banditstream.formats.events import Click, Impression
 from banditstream.formats.lessons import Addressed, Forget, Progress, Recount
@@ -57,6 +58,7 @@ class Engine:
         self.afresh = False  # whether to choose again for the decisions that a `Client` has logged
         self._record_bytes = record_bytes
         self._examiner = cache(_examiner_of)
+        self._columns = cache(lambda decider: columns_of(decider.encoder, decider.pool.encoder))
         self._owned = np.zeros(layout.shards, np.bool_)
         self._clicks: list[Waiting] = []  # from the relay, until the next tick
         self._click_shards: list[int] = []
@@ -253,7 +255,7 @@ class Engine:
         # 1. Tell the learner of new windows, and that there will be no more with the arms that have left.
         taught: list[Addressed] = [("", Recount())] if self._recount else []
         for decider, table, _ in chain.from_iterable(map(deciders.tables, joiner.unreported())):
-            taught += [(decider.settings.placement, each) for each in teaching.opened(table, deciders.names)]
+            taught += self._addressed(decider, teaching.opened(table, deciders.names))
         taught += [("", Forget(*span)) for span in sorted(self._mistaught)]
         deciders.advance(0)
         attributions = {shard: join.attribution for shard, join in joiner.joins.items()}
@@ -289,6 +291,11 @@ class Engine:
         addressed = [lessons.addressed(taught)] if taught else []
         return chain(outcomes, corrections, stored, addressed, self.dead_letters())
 
+    def _addressed(self, decider: Decider, own: Sequence[lessons.Opened]) -> list[Addressed]:
+        for lesson in own:
+            lesson.columns = self._columns(decider)
+        return [(decider.settings.placement, lesson) for lesson in own]
+
     def _corrections(self, attributions: rewarding.ByShard, taught: list[Addressed]) -> list[Outgoing]:
         """Adds their lessons to `taught`."""
         if not (revisions := [each for own in attributions.values() for each in own.revisions()]):
@@ -296,7 +303,7 @@ class Engine:
         self.counts["corrections"] += len(revisions)
         for decider, table, before in rewarding.revised(self.deciders, revisions):
             own = teaching.corrected(table, before, self.deciders.names, self._examiner(decider))
-            taught += [(decider.settings.placement, each) for each in own]
+            taught += self._addressed(decider, own)
         return [rewarding.corrections(revisions)]
 
     def _outcomes(self, closed: Closed, taught: list[Addressed]) -> Iterator[Outgoing]:
@@ -306,7 +313,7 @@ class Engine:
         written = []
         for decider, table, rows in self.deciders.tables(concat([table for _, table in closed])):
             own = teaching.closed(table, self.deciders.names, self._examiner(decider))
-            taught += [(decider.settings.placement, each) for each in own]
+            taught += self._addressed(decider, own)
             written.append(_in_pieces(decider, table, shards[rows].tolist()))
         return chain(*written)
 

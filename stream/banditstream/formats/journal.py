@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from banditstream.arrays import Ints, Mask
 from banditstream.errors import SettingsError
-from banditstream.formats.lessons import Blob, Closed, Corrected, Forget, Opened
+from banditstream.formats.lessons import Blob, Closed, Columns, Corrected, Forget, Opened
 from banditstream.formats.records import STOCK_BYTES, check_version
 
 VERSION = 2
@@ -16,7 +16,7 @@ PART_BYTES = STOCK_BYTES - 1000
 HEADER = struct.Struct(
     "<HHHIqII"
 )  # the version, the three fields of `Shape`, the serial, the part, the parts
-_NEW_MODEL = (
+NEW_MODEL = (
     "Put the settings back, or start a new model beside the old one with its own kafka.group_id and its own "
     "decisions, outcomes, model and sidecar topics (see docs/operations.md)"
 )
@@ -50,8 +50,8 @@ class Standing(Struct):
 
     def count(self, counts: Mask, ts: Ints) -> None:
         """Note windows that have closed, of which those that `counts` marks are learned."""
-        self.learned += int(np.count_nonzero(counts))
-        self.latest_ts = max(self.latest_ts, int((ts * counts).max(initial=0)))
+        self.learned += (learned := int(np.count_nonzero(counts)))
+        self.latest_ts = max(self.latest_ts, int((ts if learned == len(ts) else ts[counts]).max(initial=0)))
 
 
 class WeightChange(Struct):
@@ -77,6 +77,9 @@ class Statistics(Struct):
     guard: tuple[bytes, bytes] | None = (
         None  # places in the books of the exact model's guard, and their values
     )
+    pasts: dict[str, tuple[bytes, bytes, int]] = {}  # by arm: the fields of `model.past.Past`
+    absent: bytes | None = None  # as in `model.Totals`
+    columns: Columns | None = None  # under a schema; also those of the features in its `Change`
 
 
 class Kept(Struct, frozen=True):
@@ -118,17 +121,16 @@ def cut(shape: Shape, serial: int, payload: bytes) -> list[bytes]:
     ]
 
 
-def checked_version(value: bytes, shape: Shape) -> int:
-    """Raises unless this record is of a known version and of this shape."""
+def shape_in(value: bytes) -> Shape:
+    """Raises unless this record is of a known version."""
     version, context_dim, arm_dim, features, *_ = HEADER.unpack_from(value)
     check_version(version, VERSION, "the model topic")
-    check_shape(Shape(context_dim, arm_dim, features), shape)
-    return int(version)
+    return Shape(context_dim, arm_dim, features)
 
 
 def check_shape(found: Shape, shape: Shape, placement: str = "") -> None:
     context_dim, arm_dim, features = found
-    model, fix = "the stored model", _NEW_MODEL
+    model, fix = "the stored model", NEW_MODEL
     if placement:
         model += f" of placement {placement!r}"
         fix = "Put the settings back, or retire that placement and use a new name (see docs/placements.md)"

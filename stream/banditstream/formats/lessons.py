@@ -12,8 +12,16 @@ from banditstream.formats.text import Text
 VERSION = 2
 USER_SEED = 0x5D5
 
+Columns = tuple[bytes, bytes]  # of contexts and of arms: eight bytes a column, the first four for its field
 
-class Opened(Struct, array_like=True, tag=f"opened/{VERSION}"):
+
+class Encoded(Struct, array_like=True, kw_only=True):
+    """Holds contexts or arms' features. Under a schema, it ends with what their columns mean."""
+
+    columns: Columns | None = None
+
+
+class Opened(Encoded, tag=f"opened/{VERSION}"):
     """Windows that will train the model. Its columns are in the forms of `packing`."""
 
     cells: list[tuple[str, int]]  # each distinct arm and slot
@@ -58,7 +66,7 @@ class Progress(Struct, array_like=True, tag=f"progress/{VERSION}"):
     final_ms: int | None = None  # if rewards may be corrected: not those of windows decided before this
 
 
-class Fold(Struct, array_like=True, tag=f"fold/{VERSION}"):
+class Fold(Encoded, tag=f"fold/{VERSION}"):
     """From the learner itself: retired arms, with their features, that go into the archive."""
 
     arms: list[str]
@@ -81,7 +89,7 @@ class Blob(Struct, frozen=True):
 BLANK = Blob("", 0, 0, 0)  # statistics that have learned nothing, which need no records
 
 
-class Awaited(Struct, array_like=True, tag=f"awaited/{VERSION}"):
+class Awaited(Encoded, tag=f"awaited/{VERSION}"):
     """From `model import`: arms, with their features, that may yet be published until this time."""
 
     arms: list[str]

@@ -27,3 +27,8 @@ class Archive:
         self.feature_moments = self.flat[ends[2] : ends[3]].reshape(2, m)  # Σv and Σv²
         self.evidence = self.flat[ends[3] : ends[4]].reshape(2, 2)  # see `priors.Scales`
         self.slot_rewards = self.flat[ends[4] :].reshape(-1, 2)  # see `slots`
+
+    def moments_with(self, features: Floats) -> Floats:
+        """Σv and Σv² over the folded arms and these."""
+        moments: Floats = self.feature_moments + np.stack([features, features**2]).sum(axis=1)
+        return moments

@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 from banditstream.arrays import Floats, Ints, Mask
 from banditstream.errors import InputError, SettingsError
 from banditstream.model import checks, kernels, names, statistics
+from banditstream.model.columns import Recast
+from banditstream.model.diagonal import Diagonal
 from banditstream.model.kernels import ALPHA, DRAWS, ROOM, SEED, Walked, choose_one, learn_one
 from banditstream.model.lanes import WIDTH
 from banditstream.model.ledger import Ledger
@@ -21,6 +23,7 @@ from banditstream.model.posterior import Posterior, Tuning
 from banditstream.model.roster import ID_TYPES, Arm, Roster, as_arm
 from banditstream.model.spec import ModelSpec, Totals
 from banditstream.model.storage import read_model, write_model
+from banditstream.model.tastes import TasteWatch
 
 Arms = Iterable[Arm]
 Features = ArrayLike | Mapping[str, float]
@@ -30,6 +33,7 @@ _FLOAT = np.dtype(np.float64)
 _UNNAMED = frozenset({list, tuple, np.ndarray})
 _JOURNAL_LINES = 1024
 _REFACTOR_EVERY = 32_768  # rank-one updates, for each 64 arms
+_DIAGONAL_FROM = 48  # context features
 
 
 class LinUCB:
@@ -53,10 +57,15 @@ class LinUCB:
         seed: int = 0,
         *,
         half_life_s: float | None = None,
+        diagonal: bool | None = None,
     ) -> None:
         self.spec = ModelSpec(
             context_dim, arm_dim, "linucb", alpha, ridge, shared_ridge, half_life_s=half_life_s, seed=seed
         )
+        if diagonal and not self.spec.adapts:
+            raise SettingsError("a diagonal model tunes its own priors: leave out ridge and shared_ridge")
+        is_large = self.spec.adapts and self.spec.context_dim >= _DIAGONAL_FROM
+        self.diagonal = is_large if diagonal is None else bool(diagonal)  # its widths ignore covariances
         self.encoding: int | None = None  # a checksum of the feature settings, if a worker learned it
         self.context_names: names.Names = None
         self.arm_names: names.Names = None
@@ -66,6 +75,7 @@ class LinUCB:
         self._warned = False
         self._tuning: Tuning | None = None
         self._tuned_at_solve = False  # or else the last solve kept an earlier tuning
+        self._watch, self._moved_at = TasteWatch(), -np.inf  # the outcomes when features last changed
         # Single outcomes wait here, and enter the statistics together.
         self._journal, self._lines = np.empty((_JOURNAL_LINES, self.spec.context_dim + 2)), 0
         self._state = np.zeros(WIDTH)
@@ -84,10 +94,12 @@ class LinUCB:
         return float(self._solved(retune=True)[ALPHA]) if self.spec.alpha is None else self.spec.alpha
 
     def add_arm(self, arm: Arm, features: Features | None = None) -> None:
-        """Add an arm, or give a live one new features. It keeps its outcomes, as if it always had them."""
+        """Add an arm, or give a live one new features. Under a given ridge, it always had them."""
         given = () if features is None else features
         values, named = names.row(f"arm {arm!r}: features", given, self.spec.arm_dim, self.arm_names)
-        self._edit().add(as_arm(arm), values)
+        if self._edit().add(as_arm(arm), values):
+            self._moved_at = np.inf
+            self._watch.ignore(str(as_arm(arm)))
         self.arm_names = named
 
     def retire_arm(self, arm: Arm) -> None:
@@ -155,10 +167,12 @@ class LinUCB:
         x, named, positions = self._events(contexts, arms)
         values = checks.vector("rewards", rewards, len(x))
         self.context_names = named
-        statistics.add_outcomes(self._ledger.rows, positions, x, values, np.ones(len(x)))
+        self._enter(positions, x, values)
         if expected:
             statistics.add_open(self._edit(retune=False).rows, positions, x, -1.0)
-        elif len(x) <= min(self._state[ROOM], 512 + len(self._ledger.rows) * x.shape[1] // 16):
+        elif len(x) <= self._state[ROOM] and (
+            self.diagonal or len(x) <= 512 + self._ledger.rows.shape[0] * x.shape[1] // 16
+        ):
             kernels.learn_many(self._state, x.ravel(), positions, values)
         else:
             self._state[ROOM] = -1  # solving from the statistics is cheaper
@@ -183,12 +197,12 @@ class LinUCB:
             raise SettingsError(f"models with different settings cannot merge: {self.spec} and {other.spec}")
         if len({self.encoding, other.encoding} - {None}) > 1:
             raise SettingsError("models that were learned with different [features] settings cannot merge")
-        theirs = names.reordered(
-            self.spec,
-            other._books().totals(),
+        theirs = Recast(
+            self.spec.context_dim,
+            self.spec.arm_dim,
             names.places("contexts", self.context_names, other.context_names, self.spec.context_dim),
             names.places("arm features", self.arm_names, other.arm_names, self.spec.arm_dim),
-        )
+        ).totals(other._books().totals())
         self._books().check_merge(theirs)
         self.context_names = self.context_names or other.context_names
         self.arm_names = self.arm_names or other.arm_names
@@ -196,6 +210,7 @@ class LinUCB:
         if other._now_s is not None and self.spec.half_life_s:
             self.advance(other._now_s)
         self._edit().merge(other._pool().ids, theirs, other._fading(self._now_s))
+        self._watch = TasteWatch()
 
     def walk_log(
         self,
@@ -234,9 +249,7 @@ class LinUCB:
             seen = first + np.flatnonzero(
                 (out.picks[first:end] == logged[first:end]) & log.learnable[first:end]
             )
-            statistics.add_outcomes(
-                self._ledger.rows, logged[seen], x[seen], values[seen], np.ones(len(seen))
-            )
+            self._enter(logged[seen], x[seen], values[seen])
             first = end
         return out
 
@@ -248,6 +261,7 @@ class LinUCB:
             features=totals.features.copy(),
             rows=totals.rows.copy(),
             archive=totals.archive.copy(),
+            past=dict(totals.past),
         )
 
     @classmethod
@@ -258,6 +272,7 @@ class LinUCB:
     def save(self, path: str | PathLike[str]) -> None:
         """Write a versioned file without pickle, atomically."""
         extras = {"ids": self._pool().ids, "draws": self._state[DRAWS], "now_s": self._now_s}
+        extras["diagonal"] = self.diagonal
         known = {"features": self.encoding, "context_names": self.context_names, "arm_names": self.arm_names}
         extras |= {key: value for key, value in known.items() if value is not None}
         write_model(Path(path), self.spec, self._books().totals(), extras)
@@ -267,13 +282,14 @@ class LinUCB:
         spec, totals, header = read_model(Path(path))
         model = cls._restored(spec, totals, header["ids"], header["now_s"])
         model._state[DRAWS], model.encoding = header["draws"], header.get("features")
+        model.diagonal = header.get("diagonal", False)
         model.context_names = tuple(header.get("context_names") or ()) or None
         model.arm_names = tuple(header.get("arm_names") or ()) or None
         return model
 
     @classmethod
     def _restored(cls, spec: ModelSpec, totals: Totals, ids: list[Arm], now_s: float | None) -> Self:
-        model = cls(spec.context_dim, seed=spec.seed)
+        model = cls(spec.context_dim, seed=spec.seed, diagonal=False)
         model.spec, model._ledger, model._now_s = spec, Ledger(spec), now_s
         model._ledger.restore(ids, totals)
         return model
@@ -307,9 +323,17 @@ class LinUCB:
         if self._lines:
             lines = self._journal[: self._lines]
             x, arms, rewards = lines[:, :-2].copy(), lines[:, -2].astype(np.int64), lines[:, -1].copy()
-            statistics.add_outcomes(self._ledger.rows, arms, x, rewards, np.ones(len(x)))
             self._lines = 0
+            self._enter(arms, x, rewards)
         return self._ledger
+
+    def _enter(self, arms: Ints, x: Floats, rewards: Floats) -> None:
+        ledger, watch = self._ledger, self._watch
+        statistics.add_outcomes(ledger.rows, arms, x, rewards, np.ones(len(x)))
+        watch.unseen += len(x)
+        if watch.is_due and (factor := watch.review(ledger.rows_of)) < 1:
+            ledger.decay(factor)
+            self._state[ROOM], self._tuning = -1, None
 
     def _pool(self) -> Roster:
         """The roster, with the live arms first."""
@@ -334,15 +358,23 @@ class LinUCB:
             self._tuning = None
         elif room >= 0:
             return self._state
-        posterior, live = Posterior(self.spec, self._books().totals(), self._tuning), self._ledger.roster.live
-        self._tuned_at_solve = posterior.tuning is not self._tuning
-        if self._ledger.rows[:, statistics.OPEN].any():
-            state, self._full_room = posterior.scoring_state(posterior.alpha), 0
+        totals = self._books().totals()
+        solved = (Diagonal if self.diagonal else Posterior)(self.spec, totals, self._tuning)
+        outcomes, live = solved.outcomes, totals.live
+        self._tuned_at_solve = solved.tuning is not self._tuning
+        self._tuning = solved.tuning if self.spec.tunes_itself else None
+        room = solved.tuning.room(outcomes) if self._tuning else np.inf
+        is_waiting = totals.rows[:, statistics.OPEN].any()
+        if isinstance(solved, Diagonal):  # whose updates are cheap beside its solves
+            state, room = solved.state(), max(room, min(7 * outcomes, 4 * self.spec.context_dim))
         else:
-            state, self._full_room = posterior.learning_state(), _REFACTOR_EVERY * (1 + live // 64)
-        if self.spec.tunes_itself:
-            self._tuning = posterior.tuning
-            self._full_room = min(self._full_room, int(self._tuning.room(posterior.outcomes)))
+            state = solved.scoring_state(solved.alpha) if is_waiting else solved.learning_state()
+        # Rank-one updates do not see what a change of features teaches, so solves soon follow one.
+        self._moved_at = min(self._moved_at, outcomes)
+        room = min(room, _REFACTOR_EVERY * (1 + live // 64), 16 + outcomes - self._moved_at)
+        self._full_room = 0 if is_waiting else int(room)
+        if self.spec.watches_tastes and self._watch.wants(outcomes):
+            self._watch.expect(totals.arms, solved.theta, totals.rows)
         state[ROOM], state[SEED], state[DRAWS] = (
             self._full_room if live else -1,
             self._state[SEED],

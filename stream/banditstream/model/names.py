@@ -9,9 +9,6 @@ from banditstream import frames
 from banditstream.arrays import Floats, Ints
 from banditstream.errors import InputError, SettingsError
 from banditstream.model import checks
-from banditstream.model.archive import Archive
-from banditstream.model.spec import ModelSpec, Totals
-from banditstream.model.statistics import columns, to_squares, to_triangles
 
 Names = tuple[str, ...] | None  # None until a model learns from named features
 
@@ -53,28 +50,6 @@ def places(what: str, mine: Names, theirs: Names, width: int) -> Ints:
     if odd := sorted(set(mine) ^ set(theirs)):
         raise SettingsError(f"models with different {what} cannot merge: only one of them has {odd[0]!r}")
     return np.array([theirs.index(name) for name in mine], np.int64)
-
-
-def reordered(spec: ModelSpec, totals: Totals, context: Ints, arm: Ints) -> Totals:
-    """The totals as if each context had been `x[context]`, and each arm's features `v[arm]`."""
-    if (np.diff(context) == 1).all() and (np.diff(arm) == 1).all():
-        return totals
-    at, order = columns(spec.context_dim), np.arange(totals.rows.shape[1])
-    for vector in (at.b, at.x):
-        order[vector] = order[vector][context]
-    for gram in (at.gram, at.open_gram):
-        square = to_squares(order[gram].astype(float), spec.context_dim)
-        order[gram] = to_triangles(square[np.ix_(context, context)])
-    archive, extended = Archive(spec, totals.archive), np.append(arm, spec.arm_dim)
-    archive.precision[...] = archive.precision[np.ix_(context, extended, context, extended)]
-    archive.target[...] = archive.target[np.ix_(context, extended)]
-    archive.row[...] = archive.row[order]
-    archive.feature_moments[...] = archive.feature_moments[:, extended]
-    return totals._replace(
-        features=totals.features.take(arm, axis=1),
-        rows=totals.rows.take(order, axis=1),
-        archive=archive.flat[: len(totals.archive)],
-    )
 
 
 def _arranged(what: str, values: Any, known: Names) -> tuple[Any, Names]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from banditstream.arrays import Floats
 from banditstream.model.spec import ModelSpec
-from banditstream.model.statistics import COUNT, REWARD, SQUARES, columns, unpack
+from banditstream.model.statistics import COUNT, OPEN, REWARD, SQUARES, columns, diagonals
 
 # Chosen on the regret benchmark's problems that are not held out.
 EXPLORATION = 2.0  # alpha, in standard deviations of the reward
@@ -61,19 +61,24 @@ class Scales:
     number of them that the data have determined.
     """
 
-    def __init__(self, spec: ModelSpec, row: Floats, feature_moments: Floats) -> None:
+    def __init__(self, spec: ModelSpec, row: Floats, feature_moments: Floats, absent: Floats | None) -> None:
         self._spec = spec
         self.noise = reward_variance(row)
         self.alpha = EXPLORATION * self.noise**0.5 if spec.alpha is None else spec.alpha
         if not spec.tunes_priors:
             return
-        squares = unpack(row, spec.context_dim)[0].diagonal()
-        mean, units, spread = _standardise(row[COUNT], row[columns(spec.context_dim).x], squares)
-        self._penalties = np.stack([np.outer(mean, mean), np.diag(units * spread)])
+        at = columns(spec.context_dim)
+        squares, waiting = (diagonals(row[part], spec.context_dim) for part in (at.gram, at.open_gram))
+        mean, units, spread = _standardise(row[COUNT], row[at.x], squares)
+        if absent is not None:  # the zeros that stand for its past would make a new column's unit tiny
+            since = (squares + waiting - row[at.x] * mean) / np.maximum(row[COUNT] - absent + row[OPEN], 1)
+            units = np.where(absent > 0, np.maximum(units, since), units)
+        self.mean = mean
+        self.penalties = np.stack([np.outer(mean, mean), np.diag(units * spread)])
         self._overlap = float((mean**2 / (units * spread)).sum())  # of the level with the slopes
         mean, units, spread = _standardise(feature_moments[0, -1], *feature_moments)
         mean[-1], units[-1] = 1.0, 0.0
-        self._arm_penalties = np.stack([np.outer(mean, mean), np.diag(units * spread)]).reshape(2, -1)
+        self.arm_penalties = np.stack([np.outer(mean, mean), np.diag(units * spread)]).reshape(2, -1)
         odds = max((row[REWARD] / max(row[COUNT], 1e-300)) ** 2 / self.noise, _RAREST)  # of a click
         self._guess = _GUESSES * max(min(odds, 1 / odds), _RAREST)
         self._mean_reward = _MEAN_REWARD * odds
@@ -83,18 +88,19 @@ class Scales:
     def prior(self, evidence: Floats | None) -> Prior:
         """Without evidence, the prior that the search for it starts from."""
         spec, d, m = self._spec, self._spec.context_dim, self._spec.arm_dim
-        ratios = self._ratios(evidence) if spec.tunes_priors else np.empty(0)
+        ratios = self.ratios(evidence) if spec.tunes_priors else np.empty(0)
         if spec.ridge is None:
-            arm = self._penalties / ratios[OWN, :, None, None]
+            arm = self.penalties / ratios[OWN, :, None, None]
         else:
             arm = spec.ridge * np.eye(d)[None]
         if not spec.tunes_shared_prior:
             return Prior(arm, (spec.shared_ridge or 1.0) * np.eye(d * m), ratios)
-        by_pair = self._penalties.reshape(2, -1).T @ (self._arm_penalties.T @ (1 / ratios[:OWN])).T
+        by_pair = self.penalties.reshape(2, -1).T @ (self.arm_penalties.T @ (1 / ratios[:OWN])).T
         shared = by_pair.reshape(d, d, m + 1, m + 1).transpose(0, 2, 1, 3).reshape(d * (m + 1), -1)
         return Prior(arm, shared, ratios)
 
-    def _ratios(self, evidence: Floats | None) -> Floats:
+    def ratios(self, evidence: Floats | None) -> Floats:
+        """The variances over the noise that this evidence gives."""
         ratios: Floats = self._guess + _DOUBT
         if evidence is not None:
             squares, determined = evidence[..., 0] / self.noise, evidence[..., 1]
@@ -108,15 +114,15 @@ class Scales:
 
     def own_evidence(self, prior: Prior, deviations: Floats, covariances: Floats) -> Floats:
         """Each arm's evidence, given its fitted deviation (arms, d) and that one's covariance."""
-        squares = np.einsum("kaj,aj->ak", deviations @ self._penalties, deviations)
+        squares = np.einsum("kaj,aj->ak", deviations @ self.penalties, deviations)
         unknown = covariances.reshape(-1, prior.terms[0].size) @ prior.terms.reshape(2, -1).T
         return _evidence(squares, self._coefficients(prior.ratios[OWN]) - unknown)
 
     def shared_evidence(self, prior: Prior, beta: Floats, covariance: Floats) -> Floats:
         """The evidence in β (d, m), whose covariance is by pairs: (m², d²)."""
         ratios = prior.ratios[:OWN]
-        squares = self._arm_penalties @ (beta.T @ self._penalties @ beta).reshape(2, -1).T
-        unknown = self._arm_penalties @ covariance @ self._penalties.reshape(2, -1).T / ratios
+        squares = self.arm_penalties @ (beta.T @ self.penalties @ beta).reshape(2, -1).T
+        unknown = self.arm_penalties @ covariance @ self.penalties.reshape(2, -1).T / ratios
         return _evidence(squares, self._coefficients(ratios) * [[1], [self._spec.arm_dim]] - unknown)
 
     def _coefficients(self, ratios: Floats) -> Floats:

@@ -31,7 +31,9 @@ class Solved:
         archive.feature_moments[:, :-1] += np.stack([unseen, unseen**2]).sum(axis=1)
         archive.feature_moments[:, -1] += len(unseen) - 1
         features = np.vstack([totals.features[seen], np.zeros(spec.arm_dim)])
-        few = Totals([*self._places, ""], features, 0, totals.rows, row_arm, totals.row_slot, archive.flat)
+        few = totals._replace(
+            arms=[*self._places, ""], features=features, live=0, row_arm=row_arm, archive=archive.flat
+        )
         self._terms: ArmTerms | None = None
         if spec.policy in CONTEXT_FREE_POLICIES:
             rows, effects, _ = merge_slots(few, spec.context_dim, archive)

@@ -1,6 +1,7 @@
 """What defines a model, and the arrays that pass between the engine and the learner."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from banditstream.arrays import Floats, Hashes, Ints, Mask
 from banditstream.errors import SettingsError
+from banditstream.model.past import Past
 
 LINEAR_POLICIES = ("linucb", "thompson", "epsilon-greedy")
 CONTEXT_FREE_POLICIES = ("context-free-epsilon-greedy", "context-free-ucb", "ucb1", "beta-thompson")
@@ -79,6 +81,15 @@ class ModelSpec(Checked):
         return self.ridge is None or self.tunes_shared_prior
 
     @property
+    def adapts(self) -> bool:
+        """To bad data, changed features and changed tastes. With a ridge given, the fit is the paper's."""
+        return self.ridge is None and self.shared_ridge is None
+
+    @property
+    def watches_tastes(self) -> bool:
+        return self.adapts and self.half_life_s is None and self.policy in LINEAR_POLICIES
+
+    @property
     def tunes_itself(self) -> bool:
         return self.alpha is None or self.tunes_priors
 
@@ -93,6 +104,8 @@ class Totals(NamedTuple):
     row_arm: Ints
     row_slot: Ints
     archive: Floats  # what folded arms left behind; empty at first
+    past: Mapping[str, Past] = {}  # of the arms whose features have changed: a part of their rows
+    absent: Floats | None = None  # for each context column, the outcomes from before a schema added it
 
     @classmethod
     def by_arm(cls, arms: list[str], features: Floats, live: int, rows: Floats, archive: Floats) -> Totals:

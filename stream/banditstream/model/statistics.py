@@ -70,6 +70,10 @@ def to_triangles(squares: Floats) -> Floats:
     return squares.reshape(*squares.shape[:-2], dim * dim).take(_triangle(dim)[0], axis=-1)
 
 
+def diagonals(triangles: Floats, dim: int) -> Floats:
+    return triangles.take(_triangle(dim)[1].diagonal(), axis=-1)
+
+
 def unpack(row: Floats, context_dim: int) -> tuple[Floats, Floats]:
     """G and b of a row, or of each of several rows."""
     at = columns(context_dim)

@@ -11,9 +11,11 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from banditstream.arrays import Floats
 from banditstream.errors import InputError
 from banditstream.files import open_arrays, write_atomically
 from banditstream.model.archive import Archive
+from banditstream.model.past import Past
 from banditstream.model.spec import ModelSpec, Totals
 from banditstream.model.statistics import row_width
 
@@ -40,6 +42,9 @@ class _Header(_Version):
     features: int | None = None
     context_names: list[str] | None = None
     arm_names: list[str] | None = None
+    moved: list[str] = []  # the arms that have a past: a row of `pasts` each, with the offset first
+    absent: list[Annotated[float, msgspec.Meta(ge=0, le=1e300)]] | None = None
+    diagonal: bool = False
 
 
 def write_archive(path: Path, kind: str, header: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -65,8 +70,10 @@ def read_header(stored: Mapping[str, Any], kind: str) -> dict[str, Any]:
 
 def write_model(path: Path, spec: ModelSpec, totals: Totals, extras: dict[str, Any]) -> None:
     """`totals` has one row an arm, and `extras` the rest of the header."""
-    header = {"spec": dataclasses.asdict(spec), "live": totals.live} | extras
-    write_archive(path, EXACT, header, {name: getattr(totals, name) for name in _ARRAYS})
+    header = {"spec": dataclasses.asdict(spec), "live": totals.live, "moved": list(totals.past)} | extras
+    header["absent"] = None if totals.absent is None else totals.absent.tolist()
+    pasts = np.array([np.r_[past.offset, past.rows[0]] for past in totals.past.values()])
+    write_archive(path, EXACT, header, {name: getattr(totals, name) for name in _ARRAYS} | {"pasts": pasts})
 
 
 def read_model(path: Path) -> tuple[ModelSpec, Totals, dict[str, Any]]:
@@ -80,7 +87,19 @@ def read_model(path: Path) -> tuple[ModelSpec, Totals, dict[str, Any]]:
         )
         totals = Totals.by_arm(list(map(str, checked.ids)), features, checked.live, rows, archive)
         _check(spec, totals, checked)
+        if checked.absent:
+            totals = totals._replace(absent=np.reshape(checked.absent, spec.context_dim))
+        if checked.moved:
+            totals = totals._replace(past=_pasts(totals, checked.moved, stored["pasts"].astype(np.float64)))
     return spec, totals, header
+
+
+def _pasts(totals: Totals, moved: list[str], pasts: Floats) -> dict[str, Past]:
+    width = totals.features.shape[1]
+    fits = pasts.shape == (len(moved), width + totals.rows.shape[1]) and set(moved) <= set(totals.arms)
+    if not (fits and np.isfinite(pasts).all()):
+        raise InputError("what its arms earned under earlier features does not fit its statistics")
+    return {arm: Past(own[:width], own[None, width:]) for arm, own in zip(moved, pasts, strict=True)}
 
 
 def _check(spec: ModelSpec, totals: Totals, header: _Header) -> None:
@@ -92,6 +111,8 @@ def _check(spec: ModelSpec, totals: Totals, header: _Header) -> None:
     for names, width in ((header.context_names, spec.context_dim), (header.arm_names, spec.arm_dim)):
         if names is not None and not len(names) == len(set(names)) == width:
             raise InputError("its features' names do not fit its settings")
+    if header.diagonal and not spec.adapts:
+        raise InputError("it is diagonal, and yet has a ridge")
     arrays = (getattr(totals, name) for name in _ARRAYS)
     if not (math.isfinite(header.now_s or 0) and all(np.isfinite(array).all() for array in arrays)):
         raise InputError("it holds numbers that are not finite")

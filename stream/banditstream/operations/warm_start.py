@@ -178,7 +178,8 @@ class WarmStart:
         (weight,) = self._weights(np.array([as_of_ms]))
         statistics.clear_open(totals.rows, np.arange(len(totals.rows)))
         statistics.decay(totals.rows, np.full(len(totals.rows), weight))
-        return totals._replace(archive=totals.archive * weight)
+        past = {arm: own.faded(weight) for arm, own in totals.past.items()}
+        return totals._replace(archive=totals.archive * weight, past=past)
 
     def from_log(self, log: Log) -> Totals:
         """One pass. A disjoint model has no use for the log's arm features."""
@@ -215,19 +216,22 @@ class WarmStart:
         }
 
     def _records(self, totals: Totals, rows: Ints, position: int) -> Iterator[Outgoing]:
-        cells, arms = Cells(self._spec), np.unique(totals.row_arm[rows])
+        columns = self._journal.knowledge.columns
+        cells, arms = Cells(self._spec, columns), np.unique(totals.row_arm[rows])
         places = zip(totals.row_arm[rows].tolist(), totals.row_slot[rows].tolist(), strict=True)
         # This time moves the workers' event time on, which only fading needs.
         as_of_ms = self._now_ms if self._spec.half_life_s else 0
         cells.add(
             [(totals.arms[arm], slot) for arm, slot in places], totals.rows[rows], totals.archive, as_of_ms
         )
+        cells.past = dict(totals.past)
         step = STOCK_BYTES // (8 * self._spec.arm_dim + 1100)
         awaited = [
             lessons.Awaited(
                 [totals.arms[arm] for arm in some],
                 pack_floats(totals.features[some]),
                 self._now_ms + _KEEP_MS,
+                columns=columns,
             )
             for some in np.split(arms, range(step, len(arms), step))
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from banditstream.arrays import Floats
 from banditstream.engine.decisions import DECIDED, EXCLUDING, FLAGS, TS, Decisions
@@ -43,7 +43,7 @@ def corrected(table: Decisions, before: Floats, names: Names, examiner: Examiner
     lessons, before = [], before[table.trains()[table.slot_rows]]
     for lesson in closed(table, names, examiner):
         own, before = np.split(before, [len(lesson.places) // 4])
-        lessons.append(Corrected(*astuple(lesson), pack_floats(own)))  # type: ignore[call-arg]
+        lessons.append(Corrected(**asdict(lesson), before=pack_floats(own)))
     return lessons
 
 

@@ -1,20 +1,26 @@
 """The model as additive statistics: one row for each arm and slot, and the archive of retired arms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import structlog
 from msgspec.structs import replace
 
 from banditstream.arrays import Floats, Hashes, Ints, Mask, with_room
+from banditstream.engine.learning.recasting import pack_past, recast_statistics, recast_windows, unpack_past
 from banditstream.engine.pool import Lineup
+from banditstream.features.columns import recast_between
 from banditstream.formats.journal import Standing, Statistics
-from banditstream.formats.lessons import Closed, Corrected, Opened
+from banditstream.formats.lessons import Closed, Columns, Corrected, Opened
 from banditstream.formats.packing import pack_floats, pack_ints, unpack_floats, unpack_ints
 from banditstream.model import ModelSpec, Totals, statistics
 from banditstream.model.archive import Archive
+from banditstream.model.columns import Recast
 from banditstream.model.guard import Guard
+from banditstream.model.past import Past, after_change
 from banditstream.model.posterior import Posterior
+from banditstream.model.tastes import TasteWatch
 
 _DRIFT = 8  # half-lives, after which the rows are weighed afresh
 
@@ -32,7 +38,7 @@ class _Slots(NamedTuple):
 
     @classmethod
     def of(cls, lesson: Opened) -> _Slots:
-        decided, places = unpack_ints(lesson.decided), unpack_ints(lesson.places, 4)
+        decided, places = np.frombuffer(lesson.decided, "<i8"), np.frombuffer(lesson.places, "<i4")
         windows: Ints | slice = slice(None)  # which copies nothing
         if len(places) > len(decided):
             windows = np.repeat(np.arange(len(decided)), unpack_ints(lesson.sizes, 1))
@@ -46,8 +52,11 @@ class _Slots(NamedTuple):
 class Cells:
     """Also remembers what has changed since `forget_changes`, which `delta` gives in its smaller form."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec, self.standing = spec, Standing(half_life_s=spec.half_life_s)
+    def __init__(self, spec: ModelSpec, columns: Columns | None = None) -> None:
+        self.spec, self.standing, self.columns = spec, Standing(half_life_s=spec.half_life_s), columns
+        self._is_recast = False  # what was last loaded had other columns
+        self.past: dict[str, Past] = {}
+        self.absent: Floats | None = None
         self.archive: Floats = np.zeros(0)
         self.slots: dict[str, list[int]] = {}  # of each arm that has rows
         self.newcomers: list[str] = []  # arms that have got their first row, for the caller to clear
@@ -55,14 +64,15 @@ class Cells:
         self._cells: list[Cell] = []
         self._where: dict[Cell, int] = {}
         self._rows: Floats = np.zeros((0, statistics.row_width(spec.context_dim)))
-        # With a ridge given, the fit is the paper's, whatever the data.
-        self.guard = Guard() if spec.ridge is None and spec.shared_ridge is None else None
+        self.guard, self._watch = Guard() if spec.adapts else None, TasteWatch()
         self.forget_changes()
 
     def forget_changes(self) -> None:
         self._guard_before = self.guard.books.copy() if self.guard else np.zeros(0)
         self._touched: dict[Cell, None] = {}
         self._dropped: list[str] = []
+        self._moved: set[str] = set()
+        self._archived = False
         self._lessons: list[Opened | Closed | Corrected] | None = []
         self._lesson_bytes = 0
 
@@ -75,7 +85,24 @@ class Cells:
         return not (self._cells or len(self.archive))
 
     def learn(self, lesson: Opened | Closed) -> None:
-        self._add(lesson, self.guard)
+        if not (recast := recast_between(lesson.columns, self.columns)):
+            self._add(lesson, self.guard)
+            return
+        # It is from a worker with another schema, whose windows may open or close with other columns.
+        self.standing.open_since(unpack_ints(lesson.decided))
+        self.recount()
+        self._add(recast_windows(lesson, self.columns), self.guard)
+        self._note_absent(recast)
+
+    def _note_absent(self, recast: Recast) -> None:
+        """No outcome so far has had the columns that are new."""
+        if (is_new := recast.context < 0).any():
+            count = (
+                self.rows[:, statistics.COUNT].sum() + Archive(self.spec, self.archive).row[statistics.COUNT]
+            )
+            had = self.rows[:, statistics.columns(len(is_new)).gram].sum(axis=0)
+            is_new &= statistics.diagonals(had, len(is_new)) == 0
+            self.absent = np.where(is_new, count, 0.0 if self.absent is None else self.absent)
 
     def _add(self, lesson: Opened, guard: Guard | None) -> None:
         """A lesson that a delta passes on has been guarded already."""
@@ -106,14 +133,18 @@ class Cells:
     def _close(self, lesson: Closed, slots: _Slots, guard: Guard | None) -> Closed:
         """Returns the lesson as a delta may pass it on."""
         rows, rewards = self._count_open(lesson, slots, -1.0), unpack_floats(lesson.rewards)
-        counts, ts = np.frombuffer(lesson.counts, np.bool_), unpack_ints(lesson.ts)
+        counts, ts = np.frombuffer(lesson.counts, np.bool_), np.frombuffer(lesson.ts, "<i8")
         times = np.minimum(ts[slots.windows], slots.decided)
         used = counts[slots.windows] & np.isfinite(rewards)
         if guard:
             guard.screen(slots.users(lesson), slots.contexts, rewards, times, used)
         self.advance(int(times.max()))
-        statistics.add_outcomes(self._rows, _only(rows, used), slots.contexts, rewards, self._weights(times))
+        weights = self._weights(times)
+        statistics.add_outcomes(self._rows, _only(rows, used), slots.contexts, rewards, weights)
+        for late, index in self._late(lesson, slots):
+            statistics.add_outcomes(late, _only(index, used), slots.contexts, rewards, weights)
         self.standing.count(counts, ts)
+        self._watch.unseen += len(rows)
         if self._lessons is None:
             return lesson
         return replace(lesson, users=b"", rewards=pack_floats(np.where(used, rewards, np.inf)))
@@ -127,12 +158,70 @@ class Cells:
         if guard:
             guard.rescreen(slots.users(lesson), slots.contexts, before, after, used)
         weights = self._weights(np.minimum(unpack_ints(lesson.ts)[slots.windows], slots.decided)[used])
-        statistics.change_rewards(
-            self._rows, rows[used], slots.contexts[used], before[used], after[used], weights
-        )
+        columns = slots.contexts[used], before[used], after[used], weights
+        statistics.change_rewards(self._rows, rows[used], *columns)
+        for late, index in self._late(lesson, slots):
+            own = index[used] >= 0
+            statistics.change_rewards(late, index[used][own], *(each[own] for each in columns))
         self.edits += 1
         packed = [pack_floats(np.where(used, rewards, 0.0)) for rewards in (before, after)]
         return replace(lesson, users=b"", before=packed[0], rewards=packed[1])
+
+    def _late(self, lesson: Closed, slots: _Slots) -> Iterator[tuple[Floats, Ints]]:
+        """If any were decided before their arm's features changed: rows to add those to, and each one's."""
+        if not self.past:
+            return
+        until = np.array([self.past[arm].until_ms if arm in self.past else -1 for arm, _ in lesson.cells])
+        if (is_late := slots.decided <= until[slots.places]).any():
+            cells, index = np.unique(slots.places[is_late]), np.full(len(is_late), -1)
+            index[is_late] = cells.searchsorted(slots.places[is_late])
+            yield (rows := np.zeros((len(cells), self._rows.shape[1]))), index
+            for cell, row in zip(cells.tolist(), rows, strict=True):
+                arm, slot = lesson.cells[cell]
+                self.past[arm] = past = self.past[arm].deepened(slot + 1)
+                past.rows[slot] += row
+
+    def move(self, arm: str, step: Floats) -> None:
+        """This has been added to the arm's features."""
+        if self.spec.adapts and arm in self.slots and step.any():
+            now_ms = self.standing.latest_decided_ms
+            self.past[arm] = after_change(self.past.get(arm), self._by_slot(arm), step, now_ms)
+            self._moved.add(arm)
+            self._watch.ignore(arm)
+            self.edits += 1
+
+    def move_as(self, later: Cells) -> None:
+        """Before learning again what `later` has learned: no lesson says when features changed."""
+        for arm, past in later.past.items():
+            if arm not in self.past or self.past[arm].until_ms != past.until_ms:
+                self.past[arm] = after_change(None, self._by_slot(arm), -past.offset, past.until_ms)
+
+    def _by_slot(self, arm: str) -> Floats:
+        slots = self.slots.get(arm, [])
+        rows = np.zeros((max(slots, default=0) + 1, self._rows.shape[1]))
+        rows[slots] = self._rows[[self._where[arm, slot] for slot in slots]]
+        return rows
+
+    def follow_tastes(self, features_of: FeaturesOf) -> None:
+        """Let most of the past go, if the latest outcomes show that tastes have changed."""
+        watch = self._watch
+        if not (watch.is_due and self.spec.watches_tastes):
+            return
+        if (factor := watch.review(self._first_slots)) < 1:
+            structlog.get_logger().info("tastes have changed, so the past now counts less", weight=factor)
+            self._scale(factor)
+            self._rewrote(self._cells)
+            self._archived = True
+        elif watch.wants(float(self._rows[: len(self._cells), statistics.COUNT].sum())):
+            totals = self._unlisted(features_of)
+            watch.expect(totals.arms, Posterior(self.spec, totals).theta, self._first_slots(totals.arms))
+
+    def _first_slots(self, arms: Sequence[str]) -> Floats:
+        rows = np.array([self._where.get((arm, 0), -1) for arm in arms])
+        return np.where(rows[:, None] < 0, 0.0, self._rows[rows])
+
+    def _unlisted(self, features_of: FeaturesOf) -> Totals:
+        return self.totals(Lineup([], np.zeros((0, self.spec.arm_dim)), np.zeros(0, np.int64)), features_of)
 
     def advance(self, clock_ms: int) -> None:
         """Move event time on, which fades every outcome when there is a half-life."""
@@ -163,14 +252,25 @@ class Cells:
             self.archive[: len(archive)] += weight * archive
 
     def seed(self, whole: Statistics) -> None:
+        whole = recast_statistics(whole, self.columns)
         rows = unpack_floats(whole.rows).reshape(-1, self.rows.shape[1])
         self.add(whole.cells, rows, unpack_floats(whole.archive or b""), whole.standing.anchor_ms)
+        (weight,) = self._weights(np.array([whole.standing.anchor_ms]))
+        for arm, packed in whole.pasts.items():
+            self.past.setdefault(arm, unpack_past(packed, self.rows.shape[1]).faded(weight))
 
     def recount(self) -> None:
         """Stop counting the windows that are open now."""
         self.standing.counted_after_ms = self.standing.latest_decided_ms
         statistics.clear_open(self._rows, np.arange(len(self._cells)))
         self._rewrote(self._cells)
+
+    def settle_columns(self) -> bool:
+        """Before learning. True if what was loaded had other columns, in which open windows were summed."""
+        if was_recast := self._is_recast:
+            self.recount()
+        self._is_recast = False
+        return was_recast
 
     def is_idle(self, arm: str) -> bool:
         """Whether it has no open window."""
@@ -182,11 +282,11 @@ class Cells:
         """Move these arms into the archive."""
         if arms := [arm for arm in arms if arm in self.slots]:
             self._anchor(self.standing.clock_ms)
-            nobody = Lineup([], np.zeros((0, self.spec.arm_dim)), np.zeros(0, np.int64))
-            totals = self.totals(nobody, features_of)
+            totals = self._unlisted(features_of)
             self.archive = Posterior(self.spec, totals).fold(np.flatnonzero(np.isin(totals.arms, arms)))
             self._drop(arms)
             self._dropped += arms
+            self._archived = True
             if self._lessons:
                 self._lessons = None  # learned after the drop, they would bring the arms back
 
@@ -206,6 +306,8 @@ class Cells:
             row_arm=np.array([places[arm] for arm, _ in self._cells], np.int64),
             row_slot=np.array([slot for _, slot in self._cells], np.int64),
             archive=self.archive * factor,
+            past={arm: past.faded(factor) for arm, past in self.past.items()},
+            absent=None if self.absent is None else self.absent * factor,
         )
 
     def whole(self) -> Statistics:
@@ -218,13 +320,17 @@ class Cells:
             rows,
             archive,
             guard=self._guard_since(Guard().books),
+            pasts={arm: pack_past(past) for arm, past in self.past.items()},
+            absent=None if self.absent is None else pack_floats(self.absent),
+            columns=self.columns,
         )
 
     def delta(self) -> Statistics:
         lessons = self._lessons if self._lesson_bytes < len(self._touched) * self._rows[:1].nbytes else None
         cells = [cell for cell in self._touched if cell in self._where] if lessons is None else []
         rows = pack_floats(self._rows[[self._where[cell] for cell in cells]])
-        archive = pack_floats(self.archive) if self._dropped else None
+        archive = pack_floats(self.archive) if self._archived else None
+        moved = sorted(self.past.keys() & {*self._moved, *(arm for arm, _ in cells)})
         return Statistics(
             replace(self.standing),
             self._dropped,
@@ -233,10 +339,15 @@ class Cells:
             rows,
             archive,
             guard=self._guard_since(self._guard_before),
+            pasts={arm: pack_past(self.past[arm]) for arm in moved},
+            absent=None if self.absent is None else pack_floats(self.absent),
+            columns=self.columns,
         )
 
     def load(self, dumped: Statistics) -> None:
         """Apply a delta or, to new cells, the whole."""
+        recast = recast_between(dumped.columns, self.columns)
+        self._is_recast, dumped = bool(recast), recast_statistics(dumped, self.columns)
         self._anchor(dumped.standing.anchor_ms)
         self._drop(dumped.dropped)
         for lesson in dumped.lessons:
@@ -246,6 +357,11 @@ class Cells:
             self._rows[places] = unpack_floats(dumped.rows).reshape(len(places), -1)
         if dumped.archive is not None:
             self.archive = unpack_floats(dumped.archive)
+        self.past |= {arm: unpack_past(past, self.rows.shape[1]) for arm, past in dumped.pasts.items()}
+        self.absent = unpack_floats(dumped.absent) if dumped.absent else None
+        if recast:
+            self._note_absent(recast)
+        self.edits += len(dumped.pasts)
         self.advance(dumped.standing.clock_ms)
         self.standing = dumped.standing
         if self.guard and dumped.guard:
@@ -281,6 +397,9 @@ class Cells:
         return np.fromiter(map(self._where.__getitem__, cells), np.int64, len(cells))
 
     def _drop(self, arms: Sequence[str]) -> None:
+        for arm in arms:
+            self.past.pop(arm, None)
+            self._watch.ignore(arm)
         for cell in [(arm, slot) for arm in arms for slot in self.slots.pop(arm, ())]:
             row, last = self._where.pop(cell), self._cells.pop()
             if last != cell:
@@ -289,9 +408,14 @@ class Cells:
 
     def _anchor(self, anchor_ms: int) -> None:
         if (factor := self._fading(anchor_ms)) != 1 and not self.empty:
-            statistics.decay(self.rows, np.full(len(self._cells), factor))
-            self.archive = self.archive * factor
+            self._scale(factor)
         self.standing.anchor_ms = anchor_ms
+
+    def _scale(self, factor: float) -> None:
+        statistics.decay(self.rows, np.full(len(self._cells), factor))
+        self.archive = self.archive * factor
+        self.past = {arm: past.faded(factor) for arm, past in self.past.items()}
+        self.absent = None if self.absent is None else self.absent * factor
 
     def _fading(self, to_ms: int) -> float:
         """What takes the stored weights to this time."""

@@ -19,8 +19,9 @@ from banditstream.formats.journal import (
     Change,
     Entry,
     Statistics,
-    checked_version,
+    check_shape,
     cut,
+    shape_in,
 )
 from banditstream.formats.lessons import Blob
 from banditstream.formats.records import Records
@@ -45,6 +46,7 @@ class Journal:
         self._side = self._snapshot_bytes = self._delta_bytes = self._began = 0
         self._assembly = Assembly()
         self._old: version1.Stored | None = None
+        self._old_shape = self.shape
 
     @property
     def overdue(self) -> bool:
@@ -78,6 +80,7 @@ class Journal:
         old, self._old = self._old, None
         if old is None or self.serial:
             return True
+        check_shape(self._old_shape, self.shape)
         self.models = Models(self._settings)
         from_version1(old, self.models.main)
         return old.whole
@@ -104,10 +107,13 @@ class Journal:
         return blob, list(zip(blob_keys(blob), values, strict=True))
 
     def _read(self, key: bytes, value: bytes | None, offset: int) -> None:
-        if value is not None:
-            checked_version(value, self.shape)
+        shape = self.shape if value is None else shape_in(value)
+        # Under a schema, a change or a blob says what its columns mean, and may have others.
+        if not (self.models.main.columns and shape.context_dim):
+            check_shape(shape, self.shape)
         if version1.is_version1(key) and not self.serial:
             self._old = self._old or version1.Stored()
+            self._old_shape = shape if value else self._old_shape
             self._old.read(key, value)
         if value is None or not key.startswith((b"snapshot/", b"delta/")):
             return
@@ -123,7 +129,7 @@ class Journal:
             self._began_anew(int(key.split(b"/")[1]), self._began, len(payload))
         else:
             self._went_on(parts, len(payload))
-        self.models.load(_decode(payload))
+        self.models.load(_decode(payload), shape)
         self.serial = serial
 
     def _began_anew(self, side: int, offset: int, size: int) -> None:

@@ -9,16 +9,17 @@ from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.wide import WideCells
 from banditstream.engine.pool import Lineup, Pool
 from banditstream.features.choice import Spec
+from banditstream.features.columns import recast_between
 from banditstream.formats.journal import Change, Kept
-from banditstream.formats.lessons import Forget
+from banditstream.formats.lessons import Columns, Forget
 from banditstream.formats.packing import pack_floats, pack_ints, unpack_floats, unpack_ints
 from banditstream.model import ModelSpec, Totals
 
 _GONE, _LISTED, _LEFT = range(3)
 
 
-def new_cells(spec: Spec) -> Cells | WideCells:
-    return Cells(spec) if isinstance(spec, ModelSpec) else WideCells(spec)
+def new_cells(spec: Spec, columns: Columns | None) -> Cells | WideCells:
+    return Cells(spec, columns) if isinstance(spec, ModelSpec) else WideCells(spec)
 
 
 class Left(NamedTuple):
@@ -33,8 +34,8 @@ class Left(NamedTuple):
 class Knowledge:
     """In a `Change`, an arm's state is 1 and its expiry if listed, 2 and the numbers of `Left`, or 0."""
 
-    def __init__(self, spec: Spec, pool: Pool, borrows: bool = False) -> None:
-        self.cells, self.pool = new_cells(spec), pool
+    def __init__(self, spec: Spec, pool: Pool, borrows: bool = False, columns: Columns | None = None) -> None:
+        self.cells, self.pool, self.columns = new_cells(spec, columns), pool, columns
         self.borrows = borrows  # the pool is another placement's to store
         self.left: dict[str, Left] = {}
         self.lessons_next = self.shards = 0
@@ -97,10 +98,13 @@ class Knowledge:
         if self.pool.descriptions and not self.borrows:
             self.pool.descriptions.edited = {}
 
-    def load(self, change: Change) -> None:
-        """Apply a delta or, to new knowledge, a snapshot."""
+    def load(self, change: Change) -> bool:
+        """Apply a delta or, to new knowledge, a snapshot. True if its arms lack some of our columns."""
         self.cells.load(change.statistics)
-        features = unpack_floats(change.features).reshape(len(change.arms), self.cells.spec.arm_dim)
+        features = unpack_floats(change.features)
+        if recast := recast_between(change.statistics.columns, self.columns):
+            features = recast.features(features, len(change.arms))
+        features = features.reshape(len(change.arms), self.cells.spec.arm_dim)
         states = unpack_ints(change.arm_states).reshape(-1, 4).tolist()
         for arm, own, (state, *numbers) in zip(change.arms, features, states, strict=True):
             self.left.pop(arm, None)
@@ -119,6 +123,7 @@ class Knowledge:
         self.lessons_next, self.shards, self.kept = change.lessons_next, change.shards, change.kept
         self.progress |= change.progress
         self.rules = self.rules if change.rules is None else change.rules
+        return bool(recast and (recast.arm < 0).any())
 
     def _state_of(self, arm: str) -> tuple[int, ...]:
         if arm in self.pool.positions:

@@ -1,11 +1,13 @@
 """The one role that changes the knowledge: it takes one placement's lessons, and says what to fold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from banditstream.arrays import Floats
 from banditstream.engine.learning.cells import Cells
 from banditstream.engine.learning.knowledge import Knowledge, Left
+from banditstream.engine.learning.recasting import recast_features
 from banditstream.engine.learning.teacher import Seeds, Teacher
 from banditstream.engine.learning.wide import WideCells
 from banditstream.engine.pool import Edits, Pool
@@ -34,31 +36,37 @@ class Learner:
     def __init__(self, knowledge: Knowledge, correctable: bool = False) -> None:
         self.knowledge, self._correctable = knowledge, correctable
         self._final_ms: dict[int, int] = {}  # by shard, as in `Progress`
-        self.unforgotten: list[
-            Forget
-        ] = []  # rules that the past has yet to be rid of. Store nothing meanwhile
+        # Rules that the past has yet to be rid of. Store nothing meanwhile.
+        self.unforgotten: list[Forget] = []
         cells = knowledge.cells
         self.needs_snapshot = cells.standing.half_life_s != cells.spec.half_life_s
         cells.fade_by(cells.spec.half_life_s)
+        self.needs_snapshot |= isinstance(cells, Cells) and cells.settle_columns()
         self._teacher = Teacher(knowledge.rules, knowledge.features_of)
         self._folding, self._next_fold_ms = False, 0
+        self._earning: dict[str, Floats] = {}  # the features of each arm that has rows, if it has had any
+        self._remember(cells.slots)
 
     def read(self, lessons: Sequence[Lesson], seeds: Seeds, lessons_next: int) -> None:
         knowledge = self.knowledge
-        for lesson in lessons:
+        for each in lessons:
+            lesson = recast_features(each, knowledge.columns)
             self._teacher.teach(knowledge.cells, lesson, seeds)
             self._heed(lesson)
             self._welcome()
         knowledge.lessons_next = lessons_next
 
-    def note(self, edits: Edits, clock_ms: int) -> None:
-        """These arms of its pool have changed."""
+    def note(self, edits: Edits, clock_ms: int, is_old: bool = False) -> None:
+        """These arms of its pool have changed. Records that are read again only correct their features."""
         knowledge, pool = self.knowledge, self.knowledge.pool
         for arm, features in edits.items():
             if arm not in pool.positions:
                 knowledge.leave(arm, Left(features, pool.passed, clock_ms, self._held_until_ms))
             elif not knowledge.borrows or arm in knowledge.left:
                 knowledge.leave(arm, None)
+            if arm in self._earning and not is_old and isinstance(knowledge.cells, Cells):
+                knowledge.cells.move(arm, features - self._earning[arm])
+        self._remember(edits)
 
     def move_to(self, pool: Pool) -> None:
         """Give up the shared pool for one of its own."""
@@ -99,7 +107,9 @@ class Learner:
         final = [arm for arm in final if arm in knowledge.left]
         self._folding = bool(final)
         return [
-            Fold(some, pack_floats(np.array(list(map(knowledge.features_of, some)))))
+            Fold(
+                some, pack_floats(np.array(list(map(knowledge.features_of, some)))), columns=knowledge.columns
+            )
             for some in (final[first : first + step] for first in range(0, len(final), step))
         ]
 
@@ -123,8 +133,9 @@ class Learner:
                     knowledge.leave(arm, left._replace(until_ms=max(left.until_ms, self._held_until_ms)))
             case Fold():
                 self._folding = False
-                for arm in lesson.arms:
-                    if arm in knowledge.left and arm not in knowledge.cells.slots:
+                for arm in [arm for arm in lesson.arms if arm not in knowledge.cells.slots]:
+                    self._earning.pop(arm, None)
+                    if arm in knowledge.left:
                         knowledge.leave(arm, None)
             case Awaited():
                 for arm, own in features_by_arm(lesson).items():
@@ -149,4 +160,13 @@ class Learner:
                 knowledge.leave(
                     arm, Left(knowledge.features_of(arm), knowledge.pool.passed, 0, self._held_until_ms)
                 )
+        self._remember(knowledge.cells.newcomers)
         knowledge.cells.newcomers.clear()
+
+    def _remember(self, arms: Iterable[str]) -> None:
+        knowledge = self.knowledge
+        for arm in arms if knowledge.cells.spec.arm_dim else ():
+            if arm in knowledge.cells.slots and (
+                arm in knowledge.pool.positions or knowledge.features_of(arm).any()
+            ):
+                self._earning[arm] = knowledge.features_of(arm).copy()

@@ -35,12 +35,14 @@ class Learners:
         """Returns the records that must become dead letters."""
         pools = self.models.pools
         edits, rejected = pools.read(records)
+        reported = self.models.main.arms_reported
+        places = zip(records.partitions.tolist(), records.offsets.tolist(), strict=True)
+        is_old = bool(reported) and any(offset < reported.get(partition, 0) for partition, offset in places)
         for name, pool in pools.own.items():
             if (learner := self._of(name)).knowledge.pool is not pool:
                 learner.move_to(pool)
         for name in edits.keys() & pools.own.keys():
-            self._note(pools.own[name], edits[name], 0)
-        reported = self.models.main.arms_reported
+            self._note(pools.own[name], edits[name], 0, is_old)
         return [bad for bad in rejected if bad.offset >= reported.get(bad.partition, 0)]
 
     def read(self, lessons: Sequence[Addressed], seeds: Seeds, lessons_next: int) -> None:
@@ -77,7 +79,7 @@ class Learners:
                 self._refused.add(placement)
                 structlog.get_logger().warning("some outcomes are not learned", cause=str(error))
 
-    def _note(self, pool: Pool, edits: Edits, clock_ms: int) -> None:
+    def _note(self, pool: Pool, edits: Edits, clock_ms: int, is_old: bool = False) -> None:
         for learner in self.each.values() if edits else ():
             if learner.knowledge.pool is pool:
-                learner.note(edits, clock_ms)
+                learner.note(edits, clock_ms, is_old)

@@ -5,9 +5,11 @@ from msgspec.structs import replace
 from banditstream.engine.descriptions import enter
 from banditstream.engine.learning.knowledge import Knowledge
 from banditstream.engine.learning.wide import WideCells
+from banditstream.engine.pool import Pool
 from banditstream.engine.pools import Pools
 from banditstream.features.catalogue import Catalogue
 from banditstream.features.choice import chosen_encoders, chosen_spec
+from banditstream.features.columns import columns_of, is_recastable
 from banditstream.features.encoders import checksum
 from banditstream.formats.journal import Change, Kept, Shape, check_shape
 from banditstream.formats.lessons import BLANK
@@ -22,12 +24,16 @@ def shape_of(settings: Settings) -> Shape:
     return Shape(context.dim, arm.dim, checksum(context, arm))
 
 
+def _knowledge(settings: Settings, pool: Pool, borrows: bool = False) -> Knowledge:
+    return Knowledge(chosen_spec(settings), pool, borrows, columns_of(*chosen_encoders(settings)))
+
+
 class Models:
     """`main` is for the events that name no placement. Its places in the topics are those of all."""
 
     def __init__(self, settings: Settings) -> None:
         self.pools = Pools(settings)
-        self.main = Knowledge(chosen_spec(self.pools.settings), self.pools.shared)
+        self.main = _knowledge(self.pools.settings, self.pools.shared)
         self.each = {"": self.main}
         self._shapes = {"": shape_of(self.pools.settings)}
         for name in self.pools.own:
@@ -38,7 +44,7 @@ class Models:
         if placement not in self.each:
             self.pools.enter(placement)
             settings, main, pool = self.pools.settings.of(placement), self.main, self.pools.of(placement)
-            new = self.each[placement] = Knowledge(chosen_spec(settings), pool, pool is main.pool)
+            new = self.each[placement] = _knowledge(settings, pool, pool is main.pool)
             self._shapes[placement] = shape_of(settings)
             self._join(new)
         return self.each[placement]
@@ -67,18 +73,31 @@ class Models:
         for knowledge in self.each.values():
             knowledge.forget_changes()
 
-    def load(self, change: Change) -> None:
+    def load(self, change: Change, shape: Shape) -> None:
         """Apply a delta or, to new models, a snapshot. Raises `SettingsError` if it does not fit."""
-        self.main.load(change)
+        self._check("", change, shape)
+        lacking = self.main.load(change)
         for name, own in change.placements.items():
             if self.pools.is_wanted(name) and own.shape:
                 knowledge = self.of(name)
-                check_shape(own.shape, self._shapes[name], name)
+                self._check(name, own, own.shape)
                 if not own.borrows:
                     knowledge.pool, knowledge.borrows = self.pools.separate(name), False
-                knowledge.load(own)
+                lacking |= knowledge.load(own)
         for name in self.each.keys() - {"", *change.placements}:  # the learner's settings do not list it yet
             self._join(self.each[name])
+        if lacking:  # the arms topic has the fields that arms have gained, so it is read again
+            reported, passed = self.main.arms_reported, self.main.pool.offsets
+            self.main.arms_reported = reported | {
+                at: max(to, reported.get(at, 0)) for at, to in passed.items()
+            }
+            for pool in self.pools.own.values():
+                pool.offsets = {}
+
+    def _check(self, placement: str, change: Change, shape: Shape) -> None:
+        theirs, ours = change.statistics.columns, self.each[placement].columns
+        if not (theirs and ours and is_recastable(theirs, ours)):
+            check_shape(shape, self._shapes[placement], placement)
 
     def _join(self, new: Knowledge) -> None:
         main = self.main

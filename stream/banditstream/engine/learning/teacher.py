@@ -40,6 +40,8 @@ class Teacher:
         match lesson:
             case Closed():
                 cells.learn(self._screened(lesson))
+                if isinstance(cells, Cells):
+                    cells.follow_tastes(self._features_of)
             case Opened():
                 cells.learn(lesson)
             case Progress():

@@ -31,33 +31,34 @@ def _describe(load: Workload) -> str:
     return f"{f'hybrid, d = {d}, m = {m}' if m else f'disjoint, d = {d}'}, {arms:,} arms{listed}"
 
 
-def single(load: Workload, target: float = 1.0, tuned: bool = False) -> Row:
+def single(load: Workload, target: float = 1.0, tuned: bool = False, headline: bool = False) -> Row:
     few = load.first(max(len(load.contexts) // 10, 5))
     contenders = {
         OURS: sides.ours_single(load, tuned),
         "gittins": sides.gittins(few),
         "vowpal-wabbit-next": sides.vowpal_wabbit(few),
     }
-    if target > 1:  # coba is far behind, and its matrix grows with the square of the pool
+    if headline:  # coba is far behind, and its matrix grows with the square of the pool
         contenders["coba"] = sides.coba(load.first(50))
     work = f"Choose and learn, one at a time: {_describe(load)}" + ", self-tuned" * tuned
-    return Row(work, interleave(contenders), target=target, headline=target > 1 and not tuned)
+    return Row(work, interleave(contenders), target=target, headline=headline)
 
 
-def batched(load: Workload, size: int, target: float = 1.0, tuned: bool = False) -> Row:
+def batched(load: Workload, size: int, target: float = 1.0, tuned: bool = False, cold: bool = False) -> Row:
     """Small batches also face the peers that take one event at a time."""
-    few = load.first(max(len(load.contexts) // 10, size))
-    contenders = {OURS: sides.ours_batch(load, size, tuned)}
-    contenders["contextualbandits chol"] = sides.contextualbandits(few, size, "chol")
+    few = load if cold else load.first(max(len(load.contexts) // 10, size))
+    contenders = {OURS: sides.ours_batch(load, size, tuned, cold)}
+    contenders["contextualbandits chol"] = sides.contextualbandits(few, size, "chol", cold)
     if size <= 100:
         contenders["contextualbandits sm"] = sides.contextualbandits(few, size, "sm")
         contenders["gittins"] = sides.gittins(few)
     work = f"Choose and learn, batches of {size:,}: {_describe(load)}" + ", self-tuned" * tuned
+    work += f", the first {len(load.contexts):,} events" * cold
     return Row(work, interleave(contenders), target=target, headline=target > 1 and not tuned)
 
 
-def learner_rows(load: Workload, size: int, slots: int = 1, policy: str = "linucb") -> tuple[Row, Row]:
-    """Deciding with propensities, and loading statistics that have open windows. Defaults throughout."""
+def _chooser(load: Workload, size: int, slots: int = 1, policy: str = "linucb") -> dict[str, sides.Work]:
+    """Loading statistics that have open windows, and deciding with propensities. Defaults throughout."""
     (arms, m), d, rng = load.features.shape, load.contexts.shape[1], np.random.default_rng(2)
     rows = np.zeros((arms, statistics.row_width(d)))
     contexts, shown, rewards = sides.history(load)
@@ -82,43 +83,52 @@ def learner_rows(load: Workload, size: int, slots: int = 1, policy: str = "linuc
         learner.load(totals)
         return 1
 
-    costs = interleave({"load": reload, "decide": decide})
-    work = f"Chooser.decide, {policy}, batches of {size:,}, {slots} slot(s): {_describe(load)}"
-    return Row(work, {OURS: costs["decide"]}), Row(
-        f"Chooser.load: {_describe(load)}", {OURS: costs["load"]}, "µs a call"
-    )
+    reload()
+    return {"load": reload, "decide": decide}
 
 
-def _wide() -> Iterator[Row]:
+def learner_rows(load: Workload, size: int, slots: int = 1) -> tuple[Row, Row]:
+    costs = interleave(_chooser(load, size, slots))
+    work = f"Chooser.decide, batches of {size:,}, {slots} slot(s): {_describe(load)}"
+    loading = Row(f"Chooser.load: {_describe(load)}", {OURS: costs["load"]}, "µs a call")
+    return Row(work, {OURS: costs["decide"]}), loading
+
+
+def thompson(load: Workload, size: int) -> Row:
+    policies = {OURS: "thompson", "the same with linucb": "linucb"}
+    costs = interleave({name: _chooser(load, size, 1, each)["decide"] for name, each in policies.items()})
+    return Row(f"Chooser.decide, thompson, batches of {size:,}: {_describe(load)}", costs, target=0.1)
+
+
+def _others() -> Iterator[Row]:
     yield single(workload(20_000), 10, tuned=True)
-    yield batched(workload(200_000), 10_000, 3, tuned=True)
-    for size, events in ((1, 500), (10, 2000), (100, 10_000), (1000, 50_000), (100_000, 200_000)):
+    yield batched(workload(200_000, 7, 5, 23), 10_000, 4, tuned=True, cold=True)
+    for size, events in ((1, 500), (100, 10_000)):
         yield batched(workload(events), size)
-    for d, events in ((16, 5000), (64, 500), (256, 100)):
+    for d in (16, 64, 256):
         for m in (0, 6):
-            yield single(workload(events, d, m))
-            yield batched(workload(10_000, d, m), 10_000)
-    for arms, events in ((5, 10_000), (200, 2000), (10_000, 50)):
+            yield single(workload(2000, d, m), tuned=True)
+            yield batched(workload(10_000, d, m), 10_000, tuned=True)
+    for arms, events in ((5, 10_000), (200, 1000)):
         yield single(workload(events, arms=arms))
-        size = min(10_000, 10_000_000 // arms)
-        yield batched(workload(size, arms=arms), size)
-    for arms in (200, 10_000):
-        yield single(workload(3000, arms=arms, candidates=20))
+        yield batched(workload(10_000, arms=arms), 10_000)
+    for tuned in (False, True):
+        yield single(workload(10_000, arms=10_000, candidates=20), 5, tuned)
+    yield thompson(workload(50_000), 10_000)
     yield learner_rows(workload(2000), 1)[0]
     yield learner_rows(workload(100_000), 10_000, slots=3)[0]
-    yield learner_rows(workload(10_000), 10_000, policy="thompson")[0]
     yield from learner_rows(workload(10_000, d=64), 10_000)
     yield from learner_rows(workload(10_000, arms=1000), 10_000)
 
 
 def rows(quick: bool) -> Iterator[Row]:
     with threadpool_limits(1):
-        yield single(workload(20_000), 10)
+        yield single(workload(20_000), 10, headline=True)
         yield batched(workload(200_000, m=0), 10_000, 5)
         yield batched(workload(200_000), 10_000, 3)
         yield from learner_rows(workload(200_000), 10_000)
         if not quick:
-            yield from _wide()
+            yield from _others()
 
 
 if __name__ == "__main__":

@@ -4,12 +4,14 @@ Every input is put into the form that a contender likes best before the clock st
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from banditstream import LinUCB
 from banditstream.arrays import Floats, Ints
+from benchmarks.peers import Remote
 
 Work = Callable[[], int]
 
@@ -46,12 +48,13 @@ def history(load: Workload) -> tuple[Floats, Ints, Floats]:
     return rng.random((len(turns), load.contexts.shape[1])), turns % arms, 1.0 * (turns // arms % 25 == 0)
 
 
-def _ours(load: Workload, tuned: bool) -> LinUCB:
+def _ours(load: Workload, tuned: bool, cold: bool = False) -> LinUCB:
     values = {} if tuned else {"alpha": 0.3, "ridge": 1.0, "shared_ridge": 1.0}
     model = LinUCB(load.contexts.shape[1], load.features.shape[1], **values)
     for arm, features in enumerate(load.features):
         model.add_arm(arm, features)
-    model.learn_batch(*history(load))
+    if not cold:
+        model.learn_batch(*history(load))
     return model
 
 
@@ -68,10 +71,12 @@ def ours_single(load: Workload, tuned: bool = False) -> Work:
     return work
 
 
-def ours_batch(load: Workload, size: int, tuned: bool = False) -> Work:
-    model, batches = _ours(load, tuned), load.batches(size, np.float64)
+def ours_batch(load: Workload, size: int, tuned: bool = False, cold: bool = False) -> Work:
+    """If `cold`, each round makes a new model."""
+    warm, batches = None if cold else _ours(load, tuned), load.batches(size, np.float64)
 
     def work() -> int:
+        model = warm or _ours(load, tuned, cold)
         for contexts, rewards in batches:
             model.learn_batch(contexts, model.choose_batch(contexts), rewards)
         return len(load.contexts)
@@ -79,15 +84,17 @@ def ours_batch(load: Workload, size: int, tuned: bool = False) -> Work:
     return work
 
 
-def contextualbandits(load: Workload, size: int, method: str) -> Work:
+def contextualbandits(load: Workload, size: int, method: str, cold: bool = False) -> Work:
     """Disjoint only, in float32, with no intercept of its own."""
     from contextualbandits.online import LinUCB as Peer
 
-    model = Peer(len(load.features), 0.3, fit_intercept=False, use_float=True, method=method, random_state=1)
-    model.fit(*history(load))
-    batches = load.batches(size, np.float32)
+    new = partial(
+        Peer, len(load.features), 0.3, fit_intercept=False, use_float=True, method=method, random_state=1
+    )
+    warm, batches = None if cold else new().fit(*history(load)), load.batches(size, np.float32)
 
     def work() -> int:
+        model = new() if cold else warm
         for contexts, rewards in batches:
             model.partial_fit(contexts, model.predict(contexts), rewards)
         return len(load.contexts)
@@ -115,18 +122,9 @@ def gittins(load: Workload) -> Work:
 
 
 def vowpal_wabbit(load: Workload) -> Work:
-    from benchmarks.vowpal import Vowpal
-
-    model = Vowpal()
-    pools = load.pools([model.arm(*arm) for arm in enumerate(load.features.tolist())])
-    events = list(zip(load.contexts.tolist(), pools, load.rewards.tolist(), strict=True))
-
-    def work() -> int:
-        for context, pool, reward in events:
-            model.learn(model.choose(context, pool), reward)
-        return len(events)
-
-    return work
+    """In a process of its own, which holds all of the events and keeps its own clock."""
+    lists = (None if each is None else each.tolist() for each in load)
+    return Remote("benchmarks.library_vowpal:one_at_a_time", *lists)
 
 
 def coba(load: Workload) -> Work:

@@ -44,8 +44,8 @@ class _Apart:
 
     def variances(self, carried: Floats) -> Floats:
         """Of each arm's own coefficient and this much of the shared one."""
-        shared: Floats = self._pairs @ self.covariance.reshape(len(self.ridge), -1).T
-        return self.inverses + carried**2 * shared
+        shared = self._pairs @ self.covariance.reshape(len(self.ridge), -1).T
+        return np.asarray(self.inverses + carried**2 * shared)
 
     def solve(self, own: Floats, shared: Floats) -> tuple[Floats, Floats]:
         target = shared - (self.information * self.inverses * own).T @ self.v

@@ -3,6 +3,7 @@
 import signal
 import time
 
+from tests.deployment import Deployment, wait_until
 from tests.worker.live import Site
 
 SCHEMA = {"age": {"type": "number", "missing": "center"}, "new": "boolean", "device": ["a", "b", "c"]}
@@ -52,3 +53,32 @@ def test_kills_lose_and_double_nothing_with_every_feature_on(kafka, tmp_path):
     assert not counts["dead_letters"]
     assert any(len(outcome["arms"]) == 3 for outcome in paid)
     assert any(outcome["bucket"] == "shadow" for outcome in paid)
+
+
+def test_a_schema_gains_fields_between_two_workers_and_nothing_learned_is_lost(kafka, tmp_path):
+    def send(first):
+        visits = ({"id": n, "context": {"age": n % 50, "new": True}} for n in range(first, first + 50))
+        site.produce("impressions", list(visits))
+        site.read("decisions", first + 50)
+
+    features = {"context": {"age": "number"}, "arm": {"price": "number"}}
+    model, join = {"context_dim": None, "arm_dim": None}, {"window_s": 1.0, "grace_s": 0.0}
+    with Deployment(kafka, tmp_path, 1, model=model, join=join, features=features) as site:
+        site.produce("arms", [{"id": n, "features": {"price": n, "stock": 7}} for n in range(3)])
+        for first in (0, 100):
+            (worker := site.start("worker")).wait_for("worker ready")
+            send(first)
+            wait_until(
+                lambda n=first + 50: Site.stored(site).knowledge.cells.standing.learned >= n, "outcomes"
+            )
+            send(first + 50)  # whose windows the next worker closes
+            worker.stop()
+            wider = {
+                "context": {"age": "number", "new": "boolean"},
+                "arm": {"price": "number", "stock": "number"},
+            }
+            site.configure(features=wider)
+        totals = Site.stored(site).knowledge.totals()
+        assert not site.read("dead_letters")
+    assert totals.features.tolist() == [[1, n, 0, 7, 0] for n in range(3)] and not totals.past
+    assert totals.rows[:, 0].sum() >= 150 and 50 <= totals.absent[3] <= 100

@@ -1,6 +1,6 @@
 """Regret with default settings against Vowpal Wabbit and contextualbandits.
 
-    python -m benchmarks.regret [DATA] [--cache FILE] [--only NAME ...]
+    python -m benchmarks.regret [DATA] [--cache FILE] [--only NAME ...] [--alone]
 
 DATA is a folder with uci/letter.csv.gz and uci/mushroom.csv. Each peer plays its whole grid on
 every seed, and its best setting for each problem is chosen in hindsight.
@@ -68,15 +68,21 @@ def main() -> None:
     parser.add_argument("data", nargs="?", type=Path)
     parser.add_argument("--cache", type=Path, help="a JSON file that keeps the peers' results between runs")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="play only these problems")
+    parser.add_argument("--alone", action="store_true", help="play only banditstream")
     arguments = parser.parse_args()
+    chosen = [each for each in problems(arguments.data) if not arguments.only or each.name in arguments.only]
+    if arguments.alone:
+        for problem in chosen:
+            print(
+                f"{problem.name}: {regret([ours(problem, seed) for seed in problem.seeds]):.4f}", flush=True
+            )
+        return
     peers = Peers(arguments.cache)
     names = [f"{peer} {kind}" for peer in GRIDS for kind in ("default", "best")]
     print("| Problem | banditstream |", " | ".join(names), "| Ours ÷ best peer (by seed) | Best settings |")
     print("|---" * (len(names) + 4) + "|")
     delayed = []
-    for problem in problems(arguments.data):
-        if arguments.only and problem.name not in arguments.only:
-            continue
+    for problem in chosen:
         own = [ours(problem, seed) for seed in problem.seeds]
         played = [peers.default_and_best(problem, peer) for peer in GRIDS]
         columns = [results for default, tuned, _ in played for results in (default, tuned)]

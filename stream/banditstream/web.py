@@ -60,7 +60,11 @@ class _Handler(BaseHTTPRequestHandler):
             return Response(404, TEXT, f"not found; try {', '.join(routes)}\n".encode())
         try:
             route = routes[path]
-            return route.answer(dict(parse_qsl(query))) if isinstance(route, WithQuery) else route()
+            return (
+                route.answer(dict(parse_qsl(query, keep_blank_values=True)))
+                if isinstance(route, WithQuery)
+                else route()
+            )
         except InputError as error:
             return Response(400, TEXT, f"{error}\n".encode())
         except Exception:

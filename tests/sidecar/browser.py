@@ -47,6 +47,10 @@ class Page:
     def click(self, selector):
         self.driver.find_element("css selector", selector).click()
 
+    def choose(self, selector, value):
+        options = self.driver.find_elements("css selector", f"{selector} option")
+        next(each for each in options if each.get_attribute("value") == value).click()
+
     def search(self, words):
         box = self.driver.find_element("id", "filter")
         box.clear()

@@ -1,12 +1,17 @@
+import re
+import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
 
+from banditstream.sidecar import service
 from tests.deployment import wait_until
 from tests.sidecar.browser import Site, chromium
-from tests.sidecar.traffic import bucketed, outcomes
+from tests.sidecar.traffic import outcomes
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>bold</b>"
 ARTICLE = (
@@ -35,33 +40,10 @@ def test_the_page_updates_by_itself_and_shows_markup_as_text(page):
         assert MARKUP in page.text("#capped")
         assert "<img" in page.text("#share-chart .legend")
         assert (len(page.texts("canvas")), page.texts("img, #arms b")) == (2, [])
-
-        site.add(outcomes(1000, ctr=0, start_ms=site.now_ms + 7_200_000))
-        page.wait_for("#alarms", "Clicks have stopped")
-        page.click("[data-range=hour]")
-        assert "Too little data" in page.text("#verdict")
-        site.now_ms += 3_600_000
-        page.wait_for("#alarms", "Outcomes have stopped")
-        assert page.text("#status") == "No outcomes"
         assert page.driver.get_log("browser") == []
 
     page.wait_for("#status", "Disconnected")
     assert "impressions" in page.text("#buckets")
-
-
-def test_each_placement_is_chosen_on_the_page_and_leads_with_its_control(page):
-    site = Site()
-    for name, control in (("banner", 0.3), (MARKUP, 0.15)):
-        rates = {"holdout": 0.1, "learn": 0.22, "control": control}
-        site.add(bucketed(rates, placement=name, split=[1 / 3, 1 / 3, 0, 1 / 3]))
-    with site.serving() as server:
-        page.open(server.url)
-        page.wait_for(".verdict.lift", "Better than your own ranking")
-        page.click("option[value=banner]")
-        page.wait_for(".verdict.loss", "fewer clicks than the site's own ranking")
-        page.driver.refresh()
-        page.wait_for("#alarms", "Clear loss")
-        assert "Against random choice it is 2." in page.text("#verdict")
 
 
 class Shop:
@@ -77,7 +59,9 @@ class Shop:
         made = [
             {"id": f"e{row}", "user": f"u{row}", "ts": now, "context": [1, 0.5]} | visit() for row in rows
         ]
-        clicks = [{"id": each["id"], "ts": now} | click(each) for each in made if self.rng.random() < rate]
+        clicks = [
+            {"id": each["id"], "ts": each["ts"]} | click(each) for each in made if self.rng.random() < rate
+        ]
         self.deployment.produce("clicks", clicks)
         self.deployment.produce("impressions", made)
 
@@ -85,18 +69,19 @@ class Shop:
         return self.arms[self.rng.integers(len(self.arms))]
 
 
-def test_from_worker_to_browser(page, deployment):
+def test_from_worker_to_browser(page, deployment, monkeypatch):
     deployment.configure(
         model={"context_dim": 2, "arm_dim": 0},
         buckets={"holdout": 0.3, "control": 0.3},
         join={"window_s": 1.0, "max_decision_delay_s": 600},
+        placements={"banner": {"features": {"context": {"sky": ["sun", "rain"]}}}},
     )
     arms = [ARTICLE.format("the-vote"), ARTICLE.format("the-veto"), "Apple pie", "Café"]
     deployment.produce(
         "arms",
         [{"id": arm, "features": {"brand": "x"}} for arm in arms + [f"a{number}" for number in range(700)]],
     )
-    deployment.start("worker")
+    worker = deployment.start("worker")
     sidecar, shop = deployment.start("sidecar"), Shop(deployment, arms)
     url = sidecar.wait_for("sidecar listening")["url"]
     page.open(f"{url}/#range=hour", width=320)
@@ -110,7 +95,7 @@ def test_from_worker_to_browser(page, deployment):
     assert "would get an estimated" in page.text("#verdict")
 
     shop.visits(2000, 0.4, lambda _: {"arm": shop.any_arm()}, lambda: {"candidates": arms, "slots": 4})
-    shop.visits(700, 0, visit=lambda: {"candidates": [f"a{shop.rng.integers(700)}"]})
+    shop.visits(700, 0.5, visit=lambda: {"candidates": [f"a{shop.rng.integers(700)}"]})
     wait_until(lambda: sum(impressions()) == 4700, "the slates")
     assert "the site's own ranking" in page.text("#verdict")
     slates = [each["bucket"] for each in deployment.read("outcomes") if len(each["arms"]) == 4]
@@ -122,6 +107,10 @@ def test_from_worker_to_browser(page, deployment):
     assert "'brand'" in page.text("#unused")
     page.click("#next")
     page.wait_for("#found", "21–40 of")
+    page.click("[data-sort=base]")
+    page.wait_for("#found", "under 100 showings come last")
+    wait_until(lambda: set(page.texts("#arms td:first-child")[:4]) == set(arms), "the well-known arms first")
+    assert page.texts("#arms td:nth-child(3)")[4].startswith("100")
 
     for words, found in (("apple ", "Apple pie"), ("cafe", "Café"), (arms[1], arms[1])):
         page.search(words)
@@ -132,11 +121,18 @@ def test_from_worker_to_browser(page, deployment):
     page.wait_for("#found", "No arm matches “pear”")
     assert page.texts("[aria-pressed=true]") == ["Hour"]
 
+    shop.visits(1, 1, visit=lambda: {"ts": time.time_ns() // 1_000_000 + 7_200_000})
+    wait_until(
+        lambda: sum(impressions()) == 4701, "the impression that is dated ahead, and the hour's others"
+    )
+    shop.visits(500, 0, visit=lambda: {"candidates": arms})
+    page.wait_for("#alarms", "Clicks have stopped")
+
     shop.visits(1000, 0.04, lambda _: {"reward": 19.99}, lambda: {"candidates": arms, "user": ""})
     shop.visits(1, 1, lambda _: {"reward": 99_999})
     shop.visits(1000, 0, visit=lambda: {"user": "crawler", "candidates": arms})
     page.wait_for("#capped", "crawlers")
-    page.wait_for("#capped", "99,999 (e5700")
+    page.wait_for("#capped", "99,999 (e6201")
     assert "95% interval" in page.text("#verdict")
     assert "of visits rewarded" in page.text("#buckets")
     assert "CTR" not in page.text("main") and "clicks" not in page.text("main")
@@ -151,7 +147,11 @@ def test_from_worker_to_browser(page, deployment):
     shop.visits(1000, 0, visit=lambda: {"ts": time.time_ns() // 1_000_000 - 3_600_000})
     page.wait_for("#alarms", "decided too late")
 
-    before = impressions()
+    def counted():
+        with urlopen(f"{url}/metrics", timeout=60) as response:
+            return re.findall(r"impressions_total\S+ (\S+)", response.read().decode())
+
+    before, counters = impressions(), counted()
     sidecar.kill()
     page.wait_for("#status", "Disconnected")
     deployment.start("sidecar", "--port", urlsplit(url).port)
@@ -161,3 +161,49 @@ def test_from_worker_to_browser(page, deployment):
         return not page.texts("#offline")
 
     wait_until(is_back, "the sidecar", every_s=0.02)
+    assert counters and counted() == counters
+
+    # In the banner the site's first candidate is the one to show, and in the other placement it seldom is.
+    for own, liked in (
+        ({"placement": "banner", "context": {"sky": "sun", "wind": 3}}, [0.7, 0.1, 0.1, 0.1]),
+        ({"placement": MARKUP}, [0.04, 0.32, 0.32, 0.32]),
+    ):
+        shop.visits(
+            2000,
+            0.9,
+            lambda visit, liked=liked: {"arm": visit["candidates"][shop.rng.choice(4, p=liked)]},
+            lambda own=own: own | {"candidates": shop.rng.permutation(arms).tolist()},
+        )
+    wait_until(lambda: set(page.text("#placement").split("\n")) >= {"banner", MARKUP}, "the placements")
+    page.choose("#placement", MARKUP)
+    page.wait_for(".verdict.lift", "Better than your own ranking")
+    page.choose("#placement", "banner")
+    page.wait_for(".verdict.loss", "fewer clicks than the site's own ranking")
+    page.wait_for("#unused", "'wind'")
+    assert "sky" in page.text("#features") and "context[1]" not in page.text("#features")
+    page.driver.refresh()
+    page.wait_for("#alarms", "Clear loss")
+    assert "Against random choice it is " in page.text("#verdict")
+
+    # Silence takes minutes to count, so this sidecar runs here, on a clock that can be put forward.
+    worker.stop()
+    ahead_ms, stop, address = [0], threading.Event(), Future()
+    monkeypatch.setattr(service, "_now_ms", lambda: time.time_ns() // 1_000_000 + ahead_ms[0])
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(
+            service.run_sidecar, deployment.settings.of("banner"), stop, on_ready=address.set_result
+        )
+        try:
+            page.open(address.result(60))
+            page.wait_for("#alarms", "Clear loss")
+            assert page.text("#status") == "Live"
+            page.choose("#placement", "")
+            page.wait_for("#status", "Not counting")
+            page.choose("#placement", MARKUP)
+            page.wait_for("#status", "Live")
+            ahead_ms[0] = 3_600_000
+            page.wait_for("#alarms", "Outcomes have stopped")
+            assert page.text("#status") == "No outcomes"
+        finally:
+            stop.set()
+        running.result()

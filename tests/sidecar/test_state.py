@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from banditstream.errors import ClusterError
+from banditstream.errors import ClusterError, InputError
 from banditstream.settings import parse_settings
 from banditstream.sidecar.metrics import ALARMS, ReportMetrics
 from banditstream.sidecar.state import State
@@ -132,3 +132,18 @@ def test_the_example_alert_rules_cover_every_alarm_and_use_real_metrics(state):
     assert set(re.findall(r"banditstream_worker_\w+", rules)) <= set(worker_metrics)
     assert set(re.findall(r'name="(\w+)"', rules)) == set(ALARMS)
     assert "job=" not in rules  # scraping by the manifest's annotations gives the jobs other names
+
+
+def test_the_settings_give_the_default_placement_and_how_many_are_counted_apart():
+    settings = parse_settings({"model": {"max_placements": 40}, "placements": {"p59": {}}})
+    state = State(settings.of("p3"))
+    assert state.report(NOW)["placement"] == "p3"
+    state.restore(None, False, NOW)
+    state.align({}, NOW, refused=False)
+    assert state.report(NOW)["verdict"]["state"] == "empty"
+    state.take(encoded([each | {"placement": f"p{at}"} for at, each in enumerate(outcomes(60))]), {}, NOW)
+    report = state.report(NOW)
+    assert (report["placement"], len(report["placements"])) == ("p3", 40 + len(["p3", "p59", "(others)"]))
+    assert (state.meant(None), state.meant(""), state.meant("p59")) == ("p3", "", "p59")
+    with pytest.raises(InputError, match="placement 'p58'"):
+        state.meant("p58")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from banditstream import RelativeCtr
 from banditstream.errors import InputError
-from banditstream.sidecar.tally import MAX_PLACEMENTS, Tally
+from banditstream.sidecar.tally import Tally
 from tests.sidecar.traffic import (
     START_MS,
     alarms,
@@ -293,9 +293,11 @@ def test_placements_are_counted_apart_and_are_bounded():
     records = [
         each | {"placement": f"p{row % 50}" if row % 50 else None} for row, each in enumerate(outcomes(500))
     ]
-    tally = tallied(records)
+    tally = Tally(listed=["p48", "unused"], max_placements=10)
+    tally.add(encoded(records))
     names = tally.report()["placements"]
-    assert len(names) == MAX_PLACEMENTS + 2
+    assert set(names) == {"", "(others)", "p48", *(f"p{number}" for number in range(1, 11))}
+    assert tally.report("unused")["verdict"]["state"] == "empty"
     assert totals(tally.report()) == recount(records[::50])
     assert totals(tally.report("p7")) == recount(records[7::50])
     assert sum(shown for name in names for shown, _ in totals(tally.report(name)).values()) == 500

@@ -19,7 +19,7 @@ def command(config: Path | None, host: str | None, port: int | None) -> None:
     """Show the lift over the control and the holdout: dashboard, JSON and Prometheus.
 
     Serves the dashboard at /, and /report, /features, /metrics, /healthz and /readyz.
-    Stops on SIGTERM or Ctrl-C.
+    --placement chooses the report that they give unless asked for another. Stops on SIGTERM or Ctrl-C.
     """
     from msgspec.structs import replace
 
@@ -29,9 +29,9 @@ def command(config: Path | None, host: str | None, port: int | None) -> None:
     given = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
     settings = replace(settings, sidecar=replace(settings.sidecar, **given))
 
-    def features() -> dict[str, Any]:
+    def features(placement: str) -> dict[str, Any]:
         from banditstream.operations.explain import for_dashboard
 
-        return for_dashboard(settings)
+        return for_dashboard(settings.of(placement))
 
     run_sidecar(settings, stop_on_signal(), features=features)

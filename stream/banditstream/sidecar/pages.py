@@ -34,7 +34,7 @@ _FILES = {
 
 
 class _Asked(ArmQuery, frozen=True):
-    placement: str = ""
+    placement: str | None = None
     wait: bool = True
 
 
@@ -71,7 +71,7 @@ class _Reports:
         return Response(200, _JSON, msgspec.json.encode(self.report(asked)))
 
     def as_metrics(self) -> Response:
-        first = self.report(_Asked(limit=0))
+        first = self.report(_Asked(limit=0, placement=""))
         named = [self.report(_Asked(limit=0, placement=name)) for name in first["placements"] if name]
         return Response(200, CONTENT_TYPE_LATEST, generate_latest(ReportMetrics([first, *named])))
 
@@ -80,9 +80,13 @@ def routes(
     state: State, now_ms: Callable[[], int], alive: Callable[[], bool], features: FeatureSource | None = None
 ) -> Routes:
     reports, watch = _Reports(state, now_ms), FeatureWatch(features)
+
+    def features_of(query: dict[str, str]) -> Response:
+        return Response(200, _JSON, msgspec.json.encode(watch.latest(state.meant(query.get("placement")))))
+
     return {
         "/report": WithQuery(reports.as_json),
-        "/features": lambda: Response(200, _JSON, msgspec.json.encode(watch.latest())),
+        "/features": WithQuery(features_of),
         "/metrics": reports.as_metrics,
         "/healthz": lambda: _health(alive(), b"the intake loop is stuck\n"),
         "/readyz": lambda: _health(

@@ -33,7 +33,8 @@ class State:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock = threading.Lock()
-        self._tally = Tally(settings.buckets.split)
+        general, listed = settings.of(""), [settings.placement, *settings.placements]
+        self._tally = Tally(general.buckets.split, listed, general.model.max_placements)
         self._warned_ms = 0
         self.progress = Progress(settings.kafka.topic("outcomes"))
         self._goal: dict[int, int] | None = None
@@ -115,12 +116,26 @@ class State:
     def checkpoint(self) -> bytes:
         return checkpoint.dump(self._tally.placements, self.progress)
 
-    def report(self, now_ms: int, placement: str = "", arms: ArmQuery | None = None) -> dict[str, Any]:
+    def meant(self, placement: str | None) -> str:
+        """By default the settings' placement. Raises `InputError` if there is no such placement."""
+        if placement is None:
+            return self._settings.placement
+        self._tally.get(placement)
+        return placement
+
+    def report(
+        self, now_ms: int, placement: str | None = None, arms: ArmQuery | None = None
+    ) -> dict[str, Any]:
         """Raises `InputError` if there is no such placement."""
         progress, restored = self.progress, self.restored.is_set()
+        placement = self._settings.placement if placement is None else placement
         with self._lock:
-            report = self._tally.report(placement, arms) if restored else Tally().report()
-            intake_ms = self._tally.placements[placement].intake_ms if restored else None
+            report = (
+                self._tally.report(placement, arms)
+                if restored
+                else Tally(listed=[placement]).report(placement)
+            )
+            intake_ms = self._tally.get(placement).intake_ms if restored else None
         # A placement that has been silent for a week, while others go on, is no longer in use.
         if progress.last_intake_ms and progress.last_intake_ms - (intake_ms or 0) > _WEEK_MS:
             intake_ms = progress.last_intake_ms

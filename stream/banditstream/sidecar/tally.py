@@ -1,17 +1,17 @@
 """Everything the sidecar counts, with no I/O: outcome records go in, and reports come out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from banditstream.errors import InputError
 from banditstream.formats.events import EARLIEST_MS, MAX_AHEAD_MS
+from banditstream.settings.sections import Model
 from banditstream.sidecar.arm_list import ArmQuery, list_arms
 from banditstream.sidecar.clock import END_OF_TIME_MS
 from banditstream.sidecar.decode import Decoder
 from banditstream.sidecar.placement import Placement
 from banditstream.sidecar.visits import checked_split
 
-MAX_PLACEMENTS = 32
 OTHER_PLACEMENTS = "(others)"
 
 
@@ -19,11 +19,18 @@ class Tally:
     """Totals by placement, bucket, slot, arm and time, in bounded memory.
 
     `shares` (holdout, learn, deploy and control) stand in for the `split` of outcomes that have none.
-    The placement `""` has the outcomes that name none.
+    The placement `""` has the outcomes that name none. Besides the `listed` placements, the first
+    `max_placements` are counted apart, and any more together.
     """
 
-    def __init__(self, shares: Sequence[float] | None = None) -> None:
+    def __init__(
+        self,
+        shares: Sequence[float] | None = None,
+        listed: Collection[str] = (),
+        max_placements: int = Model().max_placements,
+    ) -> None:
         self.shares = checked_split(shares)
+        self._listed, self._most_unlisted = {"", *listed}, max_placements
         self.placements = {"": Placement()}
 
     def add(self, values: Sequence[bytes | None], now_ms: int | None = None) -> list[str]:
@@ -36,7 +43,7 @@ class Tally:
         self.placements[""].exclusions.add(["unreadable"] * len(unreadable))
         for name, excluded, columns in parts:
             if name not in self.placements:
-                name = name if len(self.placements) <= MAX_PLACEMENTS else OTHER_PLACEMENTS
+                name = name if self._has_room(name) else OTHER_PLACEMENTS
                 self.placements[name] = self.placements.get(name) or Placement()
             placement = self.placements[name]
             placement.exclusions.add(excluded)
@@ -48,11 +55,19 @@ class Tally:
                 counted.correct(before, after)
         return unreadable
 
+    def get(self, placement: str) -> Placement:
+        """Empty for a listed one that has had no outcome. Raises `InputError` for any other such."""
+        if placement not in self.placements and placement not in self._listed:
+            raise InputError(f"no outcome has had the placement {placement!r:.100}")
+        return self.placements.get(placement) or Placement()
+
+    def _has_room(self, placement: str) -> bool:
+        unlisted = self.placements.keys() - self._listed - {OTHER_PLACEMENTS}
+        return placement in self._listed or len(unlisted) < self._most_unlisted
+
     def report(self, placement: str = "", arms: ArmQuery | None = None) -> dict[str, Any]:
         """One placement's report. Raises `InputError` if there is no such placement."""
         names = [name for name, each in sorted(self.placements.items()) if name or each.used]
-        if placement not in self.placements:
-            raise InputError(f"no outcome has had the placement {placement!r:.100}")
-        chosen = self.placements[placement]
+        chosen = self.get(placement)
         listed = list_arms(chosen.arms, arms or ArmQuery(), chosen.lift.unit)
         return chosen.report() | listed | {"placement": placement, "placements": names}

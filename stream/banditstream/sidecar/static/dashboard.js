@@ -2,7 +2,7 @@
 
 import { PAGE_ROWS, drawArms } from "./arms.js";
 import { LiftChart, ShareChart } from "./charts.js";
-import { pollFeatures } from "./features.js";
+import { followFeatures } from "./features.js";
 import { $, amount, count, element, fill, interval, note, percent, swatch, theme, times, tone } from "./text.js";
 
 const POLL_MS = 1000;
@@ -43,7 +43,7 @@ const LEFT_OUT = {
   other: "excluded for another cause",
   unreadable: "unreadable",
 };
-const START = { placement: "", range: "all", search: "", sort: "shown", descending: true, page: 0 };
+const START = { placement: null, range: "all", search: "", sort: "shown", descending: true, page: 0 };
 
 const moment = (ms) => new Date(ms).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 const liftChart = new LiftChart($("lift-chart"));
@@ -55,7 +55,7 @@ function readAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
   const choice = (name) => [...document.querySelectorAll(`[data-${name}]`)].map((each) => each.dataset[name]).find((each) => each === given.get(name));
   view = {
-    placement: given.get("placement") ?? "",
+    placement: given.get("placement"),
     range: choice("range") ?? START.range,
     search: given.get("search") ?? "",
     sort: choice("sort") ?? START.sort,
@@ -149,6 +149,7 @@ function draw() {
   const part = report.windows[view.range] ?? report;
   for (const button of $("ranges").children) button.ariaPressed = button.dataset.range === view.range;
   drawPlacements();
+  followFeatures(report.placement);
   drawVerdict(part);
   $("figures").hidden = $("ranges").hidden = report.from == null;
   if (report.from == null) return;
@@ -168,12 +169,13 @@ async function poll() {
   clearTimeout(timer);
   const mine = ++asked;
   const { placement, search, sort, descending, page } = view;
-  const query = new URLSearchParams({ placement, search, sort, descending, offset: page * PAGE_ROWS, limit: PAGE_ROWS, wait: false });
+  const query = new URLSearchParams({ search, sort, descending, offset: page * PAGE_ROWS, limit: PAGE_ROWS, wait: false });
+  if (placement !== null) query.set("placement", placement);
   const response = await fetch(`report?${query}`, { signal: AbortSignal.timeout(5000) }).catch(() => null);
   const fresh = response?.ok ? await response.json().catch(() => null) : null;
   if (mine !== asked) return;
-  if (response?.status === 400 && placement) return change({ placement: "" });
-  if (fresh?.placements.length && !fresh.placements.includes(placement)) return change({ placement: fresh.placements[0] });
+  if (response?.status === 400 && placement) return change({ placement: null });
+  if (fresh?.placement === "" && fresh.placements.length && !fresh.placements.includes("")) return change({ placement: fresh.placements[0] });
   if (fresh?.sidecar.restored && page && !fresh.arms.length) return change({ page: 0 });
   timer = setTimeout(poll, POLL_MS);
   // A sidecar that has just started has no figures yet: the last ones stay, greyed.
@@ -201,4 +203,3 @@ $("placement").addEventListener("change", () => change({ placement: $("placement
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 addEventListener("hashchange", readAddress);
 readAddress();
-pollFeatures();

@@ -4,6 +4,8 @@ import { $, element, fill, note } from "./text.js";
 
 const POLL_MS = 3000;
 const LISTED = 12;
+let followed, timer;
+let asked = 0;
 
 function featureRow({ name, of, effect }, largest) {
   const bar = element("i", "bar");
@@ -11,9 +13,20 @@ function featureRow({ name, of, effect }, largest) {
   return element("div", "feature", element("span", "", name, " ", note(of)), element("span", "", bar), note(`±${effect < 1e-6 ? 0 : effect.toLocaleString("en-US", { maximumSignificantDigits: 2 })}`));
 }
 
-export async function pollFeatures() {
-  const found = document.hidden ? null : await fetch("features", { signal: AbortSignal.timeout(5000) }).then((response) => response.json()).catch(() => null);
-  setTimeout(pollFeatures, POLL_MS);
+export function followFeatures(placement) {
+  if (placement === followed) return;
+  followed = placement;
+  $("features-card").hidden = true;
+  poll();
+}
+
+async function poll() {
+  clearTimeout(timer);
+  const mine = ++asked;
+  const address = `features?${new URLSearchParams({ placement: followed })}`;
+  const found = document.hidden ? null : await fetch(address, { signal: AbortSignal.timeout(5000) }).then((response) => response.json()).catch(() => null);
+  if (mine !== asked) return;
+  timer = setTimeout(poll, POLL_MS);
   if (!found) return;
   const { features, unit, unused } = found;
   fill("features-note", unit ? `How far each typically moves an arm’s estimated ${unit}, against the other arms’.` : "");

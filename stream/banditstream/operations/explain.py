@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -216,12 +217,17 @@ def feature_report(settings: Settings, link: Link, journal: Journal) -> dict[str
     """`features`, the most important first, and sentences on what arrives but goes `unused`."""
     features, unused, counts = [], [], link.partition_counts()
 
-    def latest(role: Role, kind: Any) -> Iterator[Any]:
-        return _decoded(latest_records(link, role, counts[role], _SAMPLE).values, kind)
+    def latest(role: Role, kind: Any, limit: int = _SAMPLE) -> Iterator[Any]:
+        return _decoded(latest_records(link, role, counts[role], limit).values, kind)
 
-    decisions = [
-        each for each in latest("decisions", Decision) if (each.placement or "") == settings.placement
-    ]
+    for limit in (_SAMPLE, 10 * _SAMPLE):  # a quiet placement's decisions lie further back
+        own = (
+            each
+            for each in latest("decisions", Decision, limit)
+            if (each.placement or "") == settings.placement
+        )
+        if len(decisions := list(islice(own, 2 * _SAMPLE))) >= _SAMPLE // 10:
+            break
     if isinstance(journal.knowledge.cells, WideCells):
         return wide_report(journal, decisions)
     spec, (context, arm) = model_spec(settings), _quiet_encoders(settings)

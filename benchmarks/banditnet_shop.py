@@ -98,7 +98,7 @@ def trial(seed, visits=60_000):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 3):
+    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 1):
         print(
             f"seed {seed}:", ", ".join(f"{name} {lift:.2f}" for name, lift in trial(seed).items()), flush=True
         )

@@ -113,10 +113,10 @@ SITES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=300, help="for each site (default: 300)")
-    parser.add_argument("--only", default="", help="the sites whose names contain this")
+    parser.add_argument("--only", nargs="+", default=[""], help="the sites whose names contain one of these")
     arguments = parser.parse_args()
     for name, site in SITES.items():
-        if arguments.only in name:
+        if any(part in name for part in arguments.only):
             rates = study(site, arguments.runs)._asdict()
             print(f"{name}: {', '.join(f'{key} {share:.1%}' for key, share in rates.items())}", flush=True)
 

@@ -1,4 +1,4 @@
-"""Compile the kernels into the folder given, for the CPU family that entrypoint.sh picks."""
+"""Compile the kernels into the folder given, for the CPU family that entrypoint.sh picks, and name that."""
 
 import os
 import subprocess
@@ -31,3 +31,4 @@ def compile_kernels() -> None:
 
 
 compile_kernels()
+print(family)

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import yaml
 from confluent_kafka.admin import AclBinding, AdminClient
+from numba.core.caching import UserProvidedCacheLocator
 
 import banditstream
 from banditstream.features.encoders import model_spec
@@ -82,6 +83,15 @@ def test_the_pods_are_locked_down_and_fit_their_settings(tmp_path):
     assert int(limit.removesuffix("Gi")) * 1024 >= settings.join.max_memory_mb + 1024
 
 
+def move_kernels(cache, package, new_cache, new_package):
+    """Copy what was compiled for a package, for its copy elsewhere. numba files kernels by their path."""
+    named = UserProvidedCacheLocator.get_suitable_cache_subpath
+    for module in package.rglob("__init__.py"):
+        if (kernels := cache / named(module)).exists():
+            moved = new_cache / named(new_package / module.relative_to(package))
+            shutil.copytree(kernels, moved, dirs_exist_ok=True)
+
+
 @pytest.fixture(scope="module")
 def image(request):
     """The image's /opt/banditstream, unwritable. It is kept between runs, to compile only what changed."""
@@ -95,6 +105,8 @@ def image(request):
     (folder / "bin").mkdir(exist_ok=True)
     shutil.copy(ROOT / "docker/entrypoint.sh", folder / "bin/entrypoint")
     (folder / "bin/banditstream").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m banditstream "$@"\n')
+    if built := os.environ.get("TEST_IMAGE_KERNELS"):
+        move_kernels(Path(built), Path(banditstream.__file__).parent, folder / "kernels", package)
     build = [sys.executable, "-B", ROOT / "docker/compile_kernels.py", folder / "kernels"]
     subprocess.run(build, check=True, env=os.environ | {"PYTHONPATH": str(package.parent)})
     subprocess.run(["chmod", "-R", "a+rx,a-w", folder], check=True)

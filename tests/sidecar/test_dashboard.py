@@ -179,6 +179,7 @@ def test_from_worker_to_browser(page, deployment, monkeypatch):
     page.wait_for(".verdict.lift", "Better than your own ranking")
     page.choose("#placement", "banner")
     page.wait_for(".verdict.loss", "fewer clicks than the site's own ranking")
+    assert page.texts('a[href="report?placement=banner"]') == ["JSON"]
     page.wait_for("#unused", "'wind'")
     assert "sky" in page.text("#features") and "context[1]" not in page.text("#features")
     page.driver.refresh()

@@ -95,6 +95,7 @@ function drawPlacements() {
   $("placement").hidden = !names.some(Boolean);
   fill("placement", ...names.map((name) => new Option(name || "No placement", name)));
   $("placement").value = report.placement;
+  $("json").href = `report?${new URLSearchParams({ placement: report.placement })}`;
 }
 
 function drawVerdict({ verdict, from, buckets }) {

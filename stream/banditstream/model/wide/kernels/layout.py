@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from banditstream.arrays import Floats
+from banditstream.arrays import Floats, Ints
 from banditstream.model.wide.rows import MAX_VALUES
 
 Table = NDArray[np.uint32]
@@ -47,12 +47,13 @@ TAU, NU, STAMP = WAYS, 2 * WAYS, 3 * WAYS
 
 MAX_PAIRED = 32  # terms on each side that are paired with more than the other side's constant
 MEASURED = 1.0  # the τ from which a label is paired: about 20 showings at a CTR of 5%
-MEMO = 1024
 
 # A term in the working memory. `FACTOR` is where its field's two priors are in the books.
 TERM_KEY, VALUE, KIND, TERM_FACTOR, OWN_TAU, IN_PAIRS = range(6)
 _TERMS = 2 * MAX_VALUES * 2 + 8
 _PAIRS = 2 * _TERMS + (MAX_PAIRED + 2) ** 2
+SCORED_TERMS = 2048  # once so many are laid out, their offers are scored
+SHEET_WIDTH = SCORED_TERMS + _TERMS  # the most right terms at a time
 
 
 class Work(NamedTuple):
@@ -61,13 +62,15 @@ class Work(NamedTuple):
     left: Floats
     right: Floats
     pairs: Floats
-    memo: Floats
+    sheet: Floats
+    marks: Ints
     slopes: Floats
 
     @classmethod
     def new(cls) -> Work:
-        terms, memo = np.empty((2, _TERMS, 6)), np.zeros((MEMO + 1, 4))
-        return cls(terms[0], terms[1], np.empty((_PAIRS, 8)), memo, np.zeros(OPEN))
+        terms, sheet = np.empty((2, SHEET_WIDTH, 6)), np.empty((SHEET_WIDTH, 4))
+        marks = np.zeros(7 * SHEET_WIDTH, np.int64)
+        return cls(terms[0], terms[1], np.empty((_PAIRS, 8)), sheet, marks, np.zeros(OPEN))
 
 
 class Rule(NamedTuple):

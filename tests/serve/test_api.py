@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from banditstream.formats.events import MAX_EVENT_BYTES
-from banditstream.serve.routes import MAX_CANDIDATES
+from banditstream.formats.events import MAX_CANDIDATES, MAX_EVENT_BYTES
 from tests import needs
 from tests.serve.calls import KEY, scored
 
@@ -24,6 +23,15 @@ def test_a_decision_and_its_click_become_an_outcome(shop):
     )
     (outcome,) = shop.outcomes(decision["id"])
     assert outcome.items() >= (decision | {"rewards": [0, 3], "user": "u7"}).items()
+
+
+def test_a_request_names_its_placement_and_excludes_and_pins_arms(shop):
+    ruled = VISIT | {"placement": "cart", "slots": 3, "exclude": ["a"], "pin": {"ad": 1}}
+    decision = shop.post("/v1/decide", ruled).json
+    assert decision["arms"] in (["b", "ad", "c"], ["c", "ad", "b"]) and decision["propensities"][1] == 1
+    (outcome,) = shop.outcomes(decision["id"])
+    assert outcome.items() >= (decision | {"placement": "cart", "pin": {"ad": 1}}).items()
+    assert outcome["candidates"] == VISIT["candidates"][1:]
 
 
 def test_a_body_may_come_in_pieces_or_from_a_file_with_a_byte_order_mark(shop):
@@ -45,11 +53,14 @@ def nested(levels):
         ("/v1/decide", VISIT | {"candidates": [{"features": {}}]}, "candidates[0]"),
         ("/v1/decide", VISIT | {"candidates": ["unknown"]}, "candidates"),
         ("/v1/decide", VISIT | {"candidates": [{"id": 1}] * (MAX_CANDIDATES + 1)}, str(MAX_CANDIDATES)),
+        ("/v1/decide", VISIT | {"exclude": list("abc")}, "exclude leaves none"),
+        ("/v1/decide", VISIT | {"pin": {"a": 1}}, "pin names slot 1"),
         ("/v1/decide", b'{"context": {"price": NaN}}', "price"),
         ("/v1/decide", nested(40), "nested too deeply"),
         ("/v1/decide", nested(100_000), "nested too deeply"),
         ("/v1/reward", {"arm": "a"}, "`id`"),
         ("/v1/reward", {"id": "e", "reward": "much"}, "reward"),
+        ("/v1/reward", {"id": "e", "amount": "much"}, "amount"),
         ("/v1/reward", {"id": "e", "ts": 1_700_000_000}, "ts"),
     ],
     ids=lambda value: str(value)[:20],

@@ -15,16 +15,16 @@ from banditstream.serve import personalizer_bodies as bodies
 from banditstream.serve.routes import PARAMETER, Route
 
 _encode = msgspec.json.Encoder().encode
-_THEIR_NAMES = {"context": "contextFeatures", "candidates": "actions", "id": "eventId"}
+_THEIR_NAMES = {"context": "contextFeatures", "candidates": "actions", "id": "eventId", "exclude": "excludedActions"}
 _OUR_NAME = re.compile(rf"^({'|'.join(_THEIR_NAMES)})\b")
 
 
 async def rank(client: Client, body: bytes, _: str) -> bytes:
     request = decode(bodies.RankRequest, body)
-    actions, excluded = _by_id(request.actions, "actions"), set(request.excluded_actions or ())
-    if not (offered := [name for name in actions if name not in excluded]):
-        raise InputError("excludedActions leaves none of the actions")
-    decision = _decide(client, request, [actions[name] for name in offered])
+    actions = _by_id(request.actions, "actions")
+    excluded = actions.keys() & (request.excluded_actions or ())
+    decision = _decide(client, request, request.actions, excluded)
+    offered = [name for name in actions if name not in excluded]
     assert decision.propensities
     chosen, chance = decision.arms[0], decision.propensities[0]
     share = max(0.0, 1 - chance) / max(1, len(offered) - 1)  # only the chosen action's is worked out
@@ -43,10 +43,9 @@ async def rank_slots(client: Client, body: bytes, _: str) -> bytes:
     everywhere = set.intersection(*barred)
     # The control bucket shows the first candidates, so the baselines lead.
     order = dict.fromkeys([*(slot.baseline_action for slot in request.slots), *actions])
-    offered = [actions[name] for name in order if name not in everywhere]
     own = [list(names - everywhere) for names in barred]
     slate = {"slots": len(slots), "slot_ids": list(slots), "excluded_by_slot": own if any(own) else None}
-    decision = _decide(client, request, offered, **slate)
+    decision = _decide(client, request, map(actions.__getitem__, order), everywhere, **slate)
     filled = [bodies.FilledSlot(slot, arm) for slot, arm in zip(slots, decision.arms, strict=False)]
     return _encode(bodies.MultiSlotRankResponse(filled, decision.id))
 
@@ -97,13 +96,14 @@ def _barred(slots: Sequence[bodies.Slot], actions: dict[str, Any]) -> list[set[s
     return barred[::-1]
 
 
-def _decide(client: Client, event: bodies.Event, actions: Iterable[bodies.Action], **slate: Any) -> Decision:
+def _decide(client: Client, event: bodies.Event, actions: Iterable[bodies.Action], excluded: set[str], **slate: Any) -> Decision:
     try:
         impression = {
             "id": event.event_id or None,
             "context": _features(event.context_features),
             "candidates": [{"id": action.id, "features": _features(action.features)} for action in actions],
             "deferred": event.defer_activation,
+            "exclude": sorted(excluded) or None,
         }
         return client.decide_json(_encode(impression | slate))
     except RecursionError:

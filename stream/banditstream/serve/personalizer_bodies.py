@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from banditstream.formats.events import MAX_SLOTS, Reward
-from banditstream.serve.routes import MAX_CANDIDATES
+from banditstream.formats.events import MAX_CANDIDATES, MAX_SLOTS, Reward
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Namespaces = list[dict[str, Any] | None] | None

@@ -19,32 +19,27 @@ from banditstream.serve.app import App
 from banditstream.settings import Settings
 from banditstream.worker.warm_up import warm_up
 
-_IDLE_S = 620  # longer than load balancers keep a connection, so that theirs is the side that closes it
-_FINISH_S = 15
-_SWITCH_S = 0.0005  # how long a background thread may keep a request waiting for the interpreter
+HTTP_OPTIONS: dict[str, Any] = {  # uvicorn's
+    "http": "httptools",
+    "ws": "none",
+    "lifespan": "off",
+    "interface": "asgi3",
+    "log_config": None,
+    "access_log": False,  # a URL may hold a key or a visitor's id
+    "proxy_headers": False,
+    "server_header": False,
+    "backlog": BACKLOG,
+    "timeout_keep_alive": 620,  # longer than load balancers keep a connection, so that they close it
+    "timeout_graceful_shutdown": 15,
+}
+_SWITCH_S = 0.0001  # how long a background thread may keep a request waiting for the interpreter
 
 
 class HttpServer(uvicorn.Server):
     """Calls `tick` ten times a second, and drains once that returns True. It leaves signals alone."""
 
     def __init__(self, app: Any, tick: Callable[[], bool], drain_s: int = 0) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                http="httptools",
-                ws="none",
-                lifespan="off",
-                interface="asgi3",
-                log_config=None,
-                access_log=False,  # a URL may hold a key or a visitor's id
-                proxy_headers=False,
-                server_header=False,
-                backlog=BACKLOG,
-                timeout_keep_alive=_IDLE_S,
-                timeout_lame_duck=drain_s,
-                timeout_graceful_shutdown=_FINISH_S,
-            )
-        )
+        super().__init__(uvicorn.Config(app, timeout_lame_duck=drain_s, **HTTP_OPTIONS))
         self._tick = tick
         logger = logging.getLogger("uvicorn")
         logger.handlers, logger.propagate = [_ToStructlog(logging.ERROR)], False

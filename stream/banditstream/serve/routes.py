@@ -11,7 +11,6 @@ from banditstream.client import Client
 
 Headers = tuple[tuple[bytes, bytes], ...]
 
-MAX_CANDIDATES = 10_000  # one request must not hold up a process for long
 CODES = {
     400: "BadRequest",
     401: "Unauthorized",

@@ -10,10 +10,9 @@ import threading
 import time
 from itertools import cycle, islice
 
-import vowpal_wabbit_next as vw
-
 from banditstream import Client
 from benchmarks.harness import OURS, Row, interleave, show
+from benchmarks.peers import Remote
 from tests.broker import Cluster
 from tests.deployment import Deployment, wait_until
 
@@ -45,29 +44,6 @@ def visits(candidates, count=200):
     ]
 
 
-class Vowpal:
-    """It only chooses: it writes a request as text, parses and scores that, and draws an arm."""
-
-    def __init__(self, requests):
-        self._workspace = vw.Workspace(["--cb_explore_adf", "-q", "ua"])
-        self._parse, self._draw = vw.TextFormatParser(self._workspace).parse_line, random.Random(0).random
-        for number, request in enumerate(requests):
-            examples = self._examples(*request)
-            examples[1].set_label(vw.CBLabel(label=(-(number % 10 == 0), 0.5)))
-            self._workspace.learn_one(examples)
-
-    def _examples(self, context, _, candidates):
-        lines = [f"|a {each['id']} score:{each['features']['score']}" for each in candidates]
-        shared = f"shared |u {context['device']} {context['city']} hour:{context['hour']}"
-        return list(map(self._parse, [shared, *lines]))
-
-    def choose(self, *request):
-        draw = self._draw()
-        for position, chance in self._workspace.predict_one(self._examples(*request)):
-            if (draw := draw - chance) < 0:
-                return position
-
-
 def _decide(client, context, user, candidates):
     return client.decide(context, user=user, candidates=candidates)
 
@@ -90,17 +66,12 @@ def cost(address, folder, events, rounds):
         _learn(site, client, visits(30, 2000)).stop()
         for size in (30, 200):
             requests, count = visits(size), events * 30 // size
-            vowpal = Vowpal(requests)
+            theirs = Remote("benchmarks.vowpal:choosing_rounds", requests, count // 5)
 
             def ours(requests=requests, count=count):
                 for context, user, candidates in islice(cycle(requests), count):
                     client.decide(context, user=user, candidates=candidates)
                 wait_until(lambda: not client.counts["buffered"], "Kafka", every_s=0.01)
-                return count
-
-            def theirs(requests=requests, count=count // 4, vowpal=vowpal):
-                for request in islice(cycle(requests), count):
-                    vowpal.choose(*request)
                 return count
 
             samples = interleave({OURS: ours, "Vowpal Wabbit": theirs}, rounds)

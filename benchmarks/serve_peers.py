@@ -1,10 +1,17 @@
-"""Handlers behind the same HTTP server as `serve`. Each prints its address, and runs until it is killed."""
+"""Handlers behind the same HTTP server as `serve`: `python -m benchmarks.serve_peers NAME OPTIONS`.
 
+Each prints its address, and runs until its input closes. The options are uvicorn's, as JSON, since this also
+runs in the peers' Python.
+"""
+
+import gc
 import os
 import socket
 import sys
+import threading
 
 import msgspec
+import uvicorn
 
 
 class Candidate(msgspec.Struct, gc=False):
@@ -39,9 +46,9 @@ def vowpal():
 
 
 def main():
-    from banditstream.serve.process import HttpServer
-
-    answer, parent = {"empty": empty, "vowpal": vowpal}[sys.argv[1]](), os.getppid()
+    answer = {"empty": empty, "vowpal": vowpal}[sys.argv[1]]()
+    threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
+    gc.freeze()  # as `serve` does
 
     async def app(scope, receive, send):
         body, more = b"", True
@@ -55,7 +62,7 @@ def main():
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-        HttpServer(app, lambda: os.getppid() != parent).run([listener])
+        uvicorn.Server(uvicorn.Config(app, **msgspec.json.decode(sys.argv[2]))).run([listener])
 
 
 if __name__ == "__main__":

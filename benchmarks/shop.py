@@ -3,6 +3,7 @@
 import argparse
 import math
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import orjson
@@ -15,15 +16,26 @@ from banditstream.settings import parse_settings
 from banditstream.simulate import Site, World
 from banditstream.simulate.events import Events
 from benchmarks.harness import OURS, Row, interleave, show
+from benchmarks.peers import Remote
 from benchmarks.shop_sites import Shop, SimulatedShop
 from benchmarks.sides import NO_SCHEMA, Side
 from benchmarks.stream import UNIT, VOWPAL, costs
-from benchmarks.vowpal import VowpalLines
 from tests.broker import Cluster
 
 SIZES = (30, 200)
 PRODUCTS = 5000
 _WINDOW = 5  # batches for which a window stays open
+
+
+def as_requests(traffic, name=int):
+    """`name` gives a product's id."""
+    values = np.stack(list(traffic.features.values()), -1)
+    for user, context, arms, rows in zip(*traffic[:3], values, strict=True):
+        listed = [
+            {"id": name(arm), "features": dict(zip(traffic.features, row, strict=True))}
+            for arm, row in zip(arms.tolist(), rows.tolist(), strict=True)
+        ]
+        yield {"user": user, "context": context, "candidates": listed}
 
 
 class ShopEvents(Events):
@@ -35,14 +47,7 @@ class ShopEvents(Events):
         super().__init__(world, arm_values=lambda arms: [shop.arms[arm] for arm in arms.tolist()])
         traffic, ids = shop.traffic(0, different), world.arm_ids(np.arange(PRODUCTS))
         self.products = dict(zip(ids, shop.arms, strict=True))
-        values = np.stack(list(traffic.features.values()), -1)
-        self.bodies = []
-        for user, context, arms, rows in zip(*traffic[:3], values, strict=True):
-            listed = [
-                {"id": ids[arm], "features": dict(zip(traffic.features, row, strict=True))}
-                for arm, row in zip(arms.tolist(), rows.tolist(), strict=True)
-            ]
-            self.bodies.append(orjson.dumps({"user": user, "context": context, "candidates": listed}))
+        self.bodies = list(map(orjson.dumps, as_requests(traffic, ids.__getitem__)))
 
     def impressions(self, visits, ts):
         bodies = (self.bodies[number % len(self.bodies)] for number in visits.numbers.tolist())
@@ -86,15 +91,9 @@ def engine(_, quick):
     for size in SIZES:
         batches = max(1, (60 if quick else 400) // size)
         events = ShopEvents(size, (30_000 if quick else 600_000) // size)
-        ours, vowpal = Engine(events, _WINDOW + 1 + (rounds + 1) * batches), VowpalLines(events.products)
-        written = [vowpal.lines(orjson.loads(body)) for body in events.bodies[: batches * PIECE // 5]]
-
-        def theirs(vowpal=vowpal, written=written):
-            for number, lines in enumerate(written):
-                vowpal.learn(vowpal.choose_lines(lines), float(number % 25 == 0))
-            return len(written)
-
-        sides = {OURS: lambda ours=ours, batches=batches: ours.run(batches), "Vowpal Wabbit": theirs}
+        ours = Engine(events, _WINDOW + 1 + (rounds + 1) * batches)
+        theirs = Remote("benchmarks.vowpal:shop_rounds", events.products, events.bodies[: batches * PIECE // 10])
+        sides = {OURS: partial(ours.run, batches), "Vowpal Wabbit": theirs}
         yield Row(f"The whole engine, {size} scored candidates", interleave(sides, rounds), UNIT, 10, True)
 
 

@@ -1,7 +1,9 @@
 """Vowpal Wabbit as a contextual bandit: the user crossed with each arm's features and its id."""
 
+import json
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import vowpal_wabbit_next as vw
@@ -68,3 +70,35 @@ class VowpalLines(Vowpal):
 
     def choose_lines(self, lines: list[str]) -> Shown:
         return self._choose(list(map(self._parse, lines)))
+
+
+def shop_rounds(products: dict[str, dict[str, str]], bodies: list[bytes]) -> Callable[[], int]:
+    """A round chooses and learns for each request. Its lines are written beforehand, and parsed in it."""
+    model = VowpalLines(products)
+    written = [model.lines(json.loads(body)) for body in bodies]
+
+    def run() -> int:
+        for number, lines in enumerate(written):
+            model.learn(model.choose_lines(lines), float(number % 25 == 0))
+        return len(written)
+
+    return run
+
+
+def choosing_rounds(visits: list[tuple[Any, str, Any]], count: int) -> Callable[[], int]:
+    """A round only chooses, so many times: it writes a visit as text, parses and scores that, and draws."""
+    model = VowpalLines({})
+
+    def choose(context: dict[str, Any], _: str, candidates: list[dict[str, Any]]) -> Shown:
+        lines = [f"|a {each['id']} score:{each['features']['score']}" for each in candidates]
+        shared = f"shared |u {context['device']} {context['city']} hour:{context['hour']}"
+        return model.choose_lines([shared, *lines])
+
+    def run() -> int:
+        for visit in islice(cycle(visits), count):
+            choose(*visit)
+        return count
+
+    for number, visit in enumerate(visits):
+        model.learn(choose(*visit), float(number % 10 == 0))
+    return run

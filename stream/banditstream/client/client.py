@@ -17,13 +17,17 @@ from banditstream.client import forks
 from banditstream.client.desk import Decision, Desk
 from banditstream.client.follower import Follower
 from banditstream.client.post import Post
+from banditstream.engine.deciding.single import AnyRequest
 from banditstream.errors import ClusterError, InputError
-from banditstream.formats.events import Click, decode, event_time
+from banditstream.formats.events import MAX_CANDIDATES, Click, RawRequest, decode, event_time
 from banditstream.formats.worths import read_click
 from banditstream.settings import Settings, load_settings
 
 Id = str | int
 Stored = Awaitable[None] | None
+
+_CLOSED = "the client is closed"
+_NAMED = len(b'{"candidates":')
 
 
 class _Threads(NamedTuple):
@@ -70,7 +74,7 @@ class Client:
     @property
     def ready(self) -> bool:
         """Whether it can decide. Once true, it stays so until `close`, whatever happens to Kafka."""
-        return not self._closed and self._running().follower.ready
+        return not self._closed and (self._threads or self._running()).follower.ready
 
     @property
     def counts(self) -> dict[str, int]:
@@ -101,25 +105,21 @@ class Client:
         pin: Mapping[Id, int] | None = None,
     ) -> Decision:
         """The arguments are an impression's fields. It never waits for Kafka. Raises `InputError`."""
-        fields = {"context": context, "user": user, "candidates": candidates, "slots": slots, "id": id}
+        kind, fields = self._desk.kind, {"context": context, "user": user, "slots": slots, "id": id}
         if placement is not None or deferred or excluded_by_slot is not None or slot_ids is not None:
             fields |= {"placement": placement, "deferred": deferred}
             fields |= {"excluded_by_slot": excluded_by_slot, "slot_ids": slot_ids}
         if exclude is not None or pin is not None:
             fields |= {"exclude": exclude, "pin": pin}
-        return self.decide_json(_json(fields))
+        if kind is RawRequest and type(candidates) is list and len(candidates) <= MAX_CANDIDATES:
+            request: Any = decode(kind, _json(fields))  # which then need not read through the candidates
+            request.candidates = msgspec.Raw(_json({"candidates": candidates})[_NAMED:-1])
+            return self._decide(request)
+        return self.decide_json(_json(fields | {"candidates": candidates}))
 
     def decide_json(self, body: bytes) -> Decision:
         """As `decide`, for an impression whose `id` is optional."""
-        request, (follower, post) = decode(self._desk.kind, body), self._running()
-        if not follower.ready:
-            raise ClusterError(f"the client has no model yet: {follower.failure or 'it is still reading'}")
-        with self._desk.lock:
-            self._check_open()
-            decision, record = self._desk.decide(request, time.time_ns() // 1_000_000)
-            if record:
-                post.log(decision.id, record)
-        return decision
+        return self._decide(decode(self._desk.kind, body))
 
     def reward(
         self,
@@ -161,6 +161,18 @@ class Client:
             self._threads.post.close()
             self._threads.follower.close()
 
+    def _decide(self, request: AnyRequest) -> Decision:
+        follower, post = self._threads or self._running()
+        if not follower.ready:
+            raise ClusterError(f"the client has no model yet: {follower.failure or 'it is still reading'}")
+        with self._desk.lock:
+            if self._closed:
+                raise ClusterError(_CLOSED)
+            decision, record = self._desk.decide(request, time.time_ns() // 1_000_000)
+            if record:
+                post.log(decision.id, record)
+        return decision
+
     def _report(self, fields: dict[str, Any]) -> Stored:
         for name in ("reward", "amount"):
             if fields.get(name) is not None and _json({name: fields[name]}).endswith(b":null}"):  # as NaN is
@@ -196,7 +208,7 @@ class Client:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ClusterError("the client is closed")
+            raise ClusterError(_CLOSED)
 
     def _before_fork(self) -> None:
         self._desk.lock.acquire()

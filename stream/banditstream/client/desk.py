@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from random import Random
-from typing import NamedTuple
 
 import msgspec
 
@@ -18,6 +17,7 @@ from banditstream.formats.events import (
     decode,
     event_time,
 )
+from banditstream.formats.records import Records
 from banditstream.settings import Settings
 
 REMEMBERED = 20_000  # ids whose retries get the first answer
@@ -34,7 +34,7 @@ class Decision(msgspec.Struct, gc=False):
     bucket: str
 
 
-class _Answer(NamedTuple):
+class _Answer(msgspec.Struct, gc=False):
     until_ms: int
     arms: tuple[str, ...]
     propensities: tuple[float, ...]
@@ -48,7 +48,7 @@ class Desk:
         self.deciders, self._placement = Deciders(settings), settings.placement
         self.kind: type[AnyRequest] = RawRequest if self.deciders.kind is RawImpression else Request
         self._singles: dict[str, Single] = {}
-        self._window_ms = settings.join.window_ms
+        self._window_ms, self._advanced_ms = settings.join.window_ms, 0
         self._answers: OrderedDict[str, _Answer] = OrderedDict()
         self.renew()
 
@@ -57,6 +57,10 @@ class Desk:
         self.lock, self._random = threading.Lock(), Random().getrandbits
         self.decisions = self.retries = 0
         self.deciders.renew_locks()
+
+    def read_arms(self, records: Records) -> None:
+        self.deciders.pools.read(records)
+        self._advanced_ms = 0  # an arm may have come that has expired
 
     def single(self, placement: str) -> Single:
         """Raises `InputError` if there is no room for the placement."""
@@ -84,7 +88,9 @@ class Desk:
             ts = request.ts = now_ms if request.ts is None else event_time(request.ts, now_ms)
         except InputError as error:
             raise InputError(f"ts {error}") from None
-        self.deciders.advance(min(ts, now_ms))
+        if (clock_ms := ts if ts < now_ms else now_ms) != self._advanced_ms:
+            self.deciders.advance(clock_ms)
+            self._advanced_ms = clock_ms
         request.chosen, request.placement = None, request.placement or self._placement or None
         if type(request) is not (single := self.single(request.placement or "")).kind:
             request = decode(single.kind, _encode(request))
@@ -96,10 +102,8 @@ class Desk:
         request.chosen = chosen  # type: ignore[assignment]
         record = self._record(request)
         if given:
-            answer = _Answer(
-                now_ms + self._window_ms, (*chosen.arms,), (*chosen.propensities,), chosen.bucket
-            )
-            self._answers[name] = answer
+            until_ms = now_ms + self._window_ms
+            self._answers[name] = _Answer(until_ms, (*chosen.arms,), (*chosen.propensities,), chosen.bucket)
             if len(self._answers) > REMEMBERED:
                 self._answers.popitem(last=False)
         return Decision(name, chosen.arms, chosen.propensities, chosen.bucket), record

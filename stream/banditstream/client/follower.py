@@ -95,7 +95,7 @@ class Follower:
 
     def _take(self, records: Records) -> None:
         with self._desk.lock:
-            self._desk.deciders.pools.read(records)
+            self._desk.read_arms(records)
 
     def _breathe(self) -> None:
         if self._stop.is_set():

@@ -1,11 +1,10 @@
 """Published arms' features, kept where a kernel can join them with a request's candidates."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from banditstream.arrays import Bytes, Floats, Hashes, Ints
 from banditstream.features.sparse import (
@@ -20,7 +19,7 @@ from banditstream.features.sparse import (
     hash_arms,
 )
 from banditstream.formats.text import Text, from_rows
-from banditstream.model.compiling import entry, inline, pinned
+from banditstream.model.compiling import entry, inline
 from banditstream.model.wide.rows import Offers, Sparse
 
 _HASH, _START, _COUNT = range(3)  # the columns of the index
@@ -133,9 +132,9 @@ class Catalogue:
         offers = Offers(starts, table[0, :count].view(np.uint64), table[1, :count], features)
         return Joined(offers, table[2, :count], listed, ids, unknown)
 
-    def join_whole(self, count: int, *arrays: NDArray[Any]) -> bool:
-        """As `join` for one request, with the further arguments of `_join_whole`."""
-        return _join_pinned(self._index, self._keys, self._values, count, *arrays)
+    def joining(self) -> tuple[Any, ...]:
+        """A kernel that does `join` for one request, and its first arguments, which hold until an arm changes."""
+        return _join_whole, self._index, self._keys, self._values
 
     def shown(self, joined: Joined, arms: Hashes) -> tuple[Ints, Sparse]:
         """The places and features of arms that a single request showed, with their present records.
@@ -327,7 +326,6 @@ def _join_whole(
     index: Ints,
     arm_keys: Hashes,
     arm_values: Floats,
-    count: int,
     data: Bytes,
     found: Ints,
     own_keys: Hashes,
@@ -335,6 +333,7 @@ def _join_whole(
     table: Ints,
     keys: Hashes,
     values: Floats,
+    count: int,
 ) -> bool:
     """`_select` and `_merge` for one request. False unless all of its candidates are offered, and fit.
 
@@ -354,6 +353,3 @@ def _join_whole(
         index, arm_keys, arm_values, found, own_keys, own_values, table, table[4, : count + 1], keys, values
     )
     return True
-
-
-_join_pinned: Callable[..., bool] = pinned(_join_whole)

@@ -66,12 +66,12 @@ class Values(NamedTuple):
 
 def is_respelled(text: bytes) -> bool:
     """Whether `Values` may spell it differently."""
-    return _BACKSLASH in text or _NEWLINE in text or _RETURN in text or not _is_utf8(text)
+    return _BACKSLASH in text or _NEWLINE in text or _RETURN in text or not (text.isascii() or _is_utf8(text))
 
 
 def _is_utf8(text: bytes) -> bool:
     try:
-        return text.isascii() or bool(text.decode())
+        return bool(text.decode())
     except UnicodeDecodeError:
         return False
 

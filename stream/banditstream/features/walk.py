@@ -279,7 +279,7 @@ def walk_candidates(
 
 @entry
 def walk_request(
-    data: Bytes, second: int, starts: Ints, found: Ints, keys: Hashes, values: Floats, stack: Hashes
+    data: Bytes, starts: Ints, found: Ints, keys: Hashes, values: Floats, stack: Hashes, second: int
 ) -> int:
     """One context, and its candidates at `second`. Returns their number, which is 0 after any fault.
 

@@ -154,7 +154,7 @@ def _hash_ids(data: Bytes, starts: Ints, seed: np.uint64) -> Hashes:
 
 
 @njit(cache=CACHE)
-def hash_pair(pair: bytes, second: int, seeds: Hashes, out: Hashes) -> None:
+def hash_pair(seeds: Hashes, out: Hashes, pair: bytes, second: int) -> None:
     """As `hash_ids` for two ids laid end to end: one under the first seed, the other under the rest."""
     out[0] = _hash_id(pair, 0, second, seeds[0])
     for at in range(1, len(seeds)):

@@ -13,14 +13,13 @@ from msgspec.structs import replace
 from banditstream.engine.deciding import rules
 from banditstream.engine.deciding.decider import KEY_SEED, Decider, bucket_edges, bucket_seed
 from banditstream.engine.deciding.wide import WideScorer
-from banditstream.engine.deciding.wide_single import Pick, WideSingle
+from banditstream.engine.deciding.wide_single import Pick, WideSingle, bound
 from banditstream.errors import InputError
 from banditstream.formats import text
 from banditstream.formats.decisions import BUCKETS, DEPLOY
 from banditstream.formats.events import Candidate, Choice, Id, RawImpression, RawRequest, Request
 from banditstream.formats.lessons import USER_SEED
 from banditstream.model import spec
-from banditstream.model.compiling import pinned
 
 AnyRequest = Request | RawRequest
 
@@ -54,8 +53,10 @@ class Single:
         self.decider, self._split = decider, settings.buckets.split
         self.kind: type[AnyRequest] = RawRequest if issubclass(scorer.kind, RawImpression) else Request
         self._edges, self._buckets = bucket_edges(self._split)
-        self._seeds = np.array([KEY_SEED, bucket_seed(settings.buckets.salt), USER_SEED], np.uint64)
-        self._hash, self._hashes = pinned(text.hash_pair), np.zeros(3, np.uint64)
+        seeds = np.array([KEY_SEED, bucket_seed(settings.buckets.salt), USER_SEED], np.uint64)
+        self._hashes = np.zeros(3, np.uint64)
+        self._hash = bound(text.hash_pair, seeds, self._hashes, then=(b"", 0))
+        self._offer, self._edits, self._standing = decider.offer, -1, (0, 0, 0)
         self._asked = spec.Visits(
             np.zeros(1, np.int64), self._hashes[:1], np.ones(1, np.int64), np.zeros(1, np.bool_)
         )
@@ -68,10 +69,12 @@ class Single:
 
     def choose(self, request: AnyRequest, counted: bool = True) -> Choice:
         """Leaves the request, whose `id` must be text, only the candidates on offer. Raises `InputError`."""
-        decider, pool, (hashes, buckets, counts) = self.decider, self.decider.pool, self._views
-        learned, name, user = decider.refresh().learned, _encode(request.id), request.user
+        decider, (hashes, buckets, counts) = self.decider, self._views
+        if decider.offer is not self._offer or decider.pool.edits != self._edits:
+            self._prepare()
+        name, user = _encode(request.id), request.user
         unit = name if user is None or user == "" else _encode(user)
-        self._hash(name + unit, len(name), self._seeds, self._hashes)
+        self._hash(name + unit, len(name))
         bucket = self._buckets[bisect_right(self._edges, (hashes[1] >> 11) / 2.0**53)]
         if unit is name:
             hashes[2] = 0
@@ -86,12 +89,18 @@ class Single:
             propensities,
             BUCKETS[bucket],  # type: ignore[arg-type]
             self._split,
-            pool.number,
-            pool.size,
-            learned,
+            *self._standing,
             features,
             decider.policy.digest if decider.policy else None,
         )
+
+    def _prepare(self) -> None:
+        """All that requests share is done here, since each call in Python is dear beside the kernels."""
+        pool = self.decider.pool
+        self._offer, self._edits = self.decider.refresh(), pool.edits
+        self._standing = pool.number, pool.size, self._offer.learned
+        if self._wide:
+            self._wide.prepare()
 
     def warm_up(self) -> bool:
         """Load the kernels, so that no visitor waits for that. False while the pool has nothing to choose."""

@@ -84,7 +84,7 @@ class WideScorer:
         return WideVisits(batch)
 
     def weigh(self, crowd: float) -> None:
-        self.chooser.crowd = crowd
+        self.chooser.weigh(crowd)
 
     def use(self, offer: Offer) -> None:
         if offer is not self._taken:

@@ -16,7 +16,6 @@ from banditstream.model.wide.weights import Weights
 EXPLORATION = 0.6  # alpha, in standard deviations of the log-odds
 CAUTION = 300.0  # rewards after which a model that started from the site's order explores half as much
 
-KERNELS = scoring.score, kernels.decide_scored
 _NOT_SERVED = np.empty(0)
 
 
@@ -46,9 +45,13 @@ class WideChooser:
         self._rule = kernels.Mixture(
             spec.epsilon * greedy, spec.policy == "thompson", holdout, learn, deploy, key, np.ones(1), control
         )
-        self.crowd = 1.0  # decisions that each one stands for, when other processes decide alike
+        self._crowd = self._information = 1.0
         self.work = layout.Work.new()
         self._pending, self._scratch = np.zeros(layout.OPEN_PLACES), np.empty((9, 0))
+
+    def weigh(self, crowd: float) -> None:
+        """Each decision stands for so many, when other processes decide alike."""
+        self._crowd, self._rule.information[0] = crowd, self._information * crowd
 
     def forget_pending(self) -> None:
         """Call when the weights have taken in the windows that this chooser's decisions opened."""
@@ -68,10 +71,11 @@ class WideChooser:
         visits.slots.cumsum(out=starts[1:])
         choices = Choices(starts, np.empty(starts[-1], np.int64), np.empty(starts[-1]))
         longest, scores = int(np.diff(offers.starts).max(initial=0)), np.empty((3, len(offers.arms)))
-        self.decide_into(weights, users, contexts, offers, visits, longest, scores, choices, served)
+        for kernel, *arguments in self.steps(weights, users, contexts, offers, visits, longest, scores, choices, served):
+            kernel(*arguments)
         return choices
 
-    def decide_into(
+    def steps(
         self,
         weights: Weights,
         users: Hashes,
@@ -82,23 +86,18 @@ class WideChooser:
         scores: Floats,
         choices: Choices,
         served: Floats = _NOT_SERVED,
-        compiled: tuple[Any, Any] = KERNELS,
-    ) -> None:
-        """As `decide`, into arrays that may be larger than needed. No request has over `longest` offers."""
-        score, decide_scored = compiled
+    ) -> tuple[tuple[Any, ...], ...]:
+        """The kernels that `decide`, each with its arguments. They hold until the weights change.
+
+        The arrays may be larger than needed. No request may have over `longest` offers.
+        """
         if longest > self._scratch.shape[1]:
             self._scratch = np.empty((9, -(-longest // WIDTH) * WIDTH))
-        self._rule.information[0] = weights.books.item(layout.INFORMATION) * self.crowd
-        score(weights.books, weights.table, weights.trust, users, contexts, offers, self.work, scores)
-        decide_scored(
-            scores,
-            exploration(self._spec, weights),
-            offers.starts,
-            offers.arms,
-            visits,
-            served,
-            self._rule,
-            self._pending,
-            self._scratch,
-            choices,
+        self._information = weights.books.item(layout.INFORMATION)
+        self.weigh(self._crowd)
+        model, alpha = (weights.books, weights.table, weights.trust), exploration(self._spec, weights)
+        choosing = served, self._rule, self._pending, self._scratch, choices
+        return (
+            (scoring.score, *model, users, contexts, offers, self.work, scores),
+            (kernels.decide_scored, scores, alpha, offers.starts, offers.arms, visits, *choosing),
         )

@@ -28,6 +28,7 @@ from banditstream.model.kernels.picking import (
 from banditstream.model.kernels.scoring import score_eight, score_event
 from banditstream.model.kernels.updates import shrink
 from banditstream.model.lanes import WIDTH, load, spread, store
+from banditstream.model.narrow import without_avx512
 from banditstream.model.spec import Choices, Requests, Visits
 
 _SHRINK_AT = 0.03  # the information an arm's new decisions must add up to before its width is redone
@@ -183,6 +184,7 @@ def decide_scored(
     `served` has a weight for each offer, or is empty. `pending` holds, by the low bits of an arm's hash,
     the information in decisions that the scores do not know of. `scratch` has eight padded rows.
     """
+    without_avx512()
     estimates, mask = (
         Estimates(scratch[0], scratch[6], alpha, scratch[7]),
         np.uint64(len(pending) - 1),

@@ -183,7 +183,9 @@ class Served(ExitStack):
 
     def _post(self, path, records):
         bodies, count = list(map(orjson.dumps, records)), len(self._callers)
-        return [each for at, caller in enumerate(self._callers) for each in caller.post(path, bodies[at::count])]
+        return [
+            each for at, caller in enumerate(self._callers) for each in caller.post(path, bodies[at::count])
+        ]
 
 
 class Topics(ExitStack):
@@ -222,14 +224,19 @@ def clicks(address, quick):
             site.produce("arms", ({"id": at, "features": arm} for at, arm in enumerate(shop.arms)))
         for worker in [site.start("worker") for site in sites]:
             worker.wait_for("worker ready", timeout_s=600)
-        sides = {OURS: stack.enter_context(Served(sites[0])), "the topics": stack.enter_context(Topics(sites[1]))}
+        sides = {
+            OURS: stack.enter_context(Served(sites[0])),
+            "the topics": stack.enter_context(Topics(sites[1])),
+        }
         expected, at_random = dict.fromkeys(sides, 0.0), 0.0
         for step, traffic in enumerate(batches(shop, visits, STEP)):
             began, first = time.monotonic(), step * STEP
             events = [{"id": first + at, **each} for at, each in enumerate(as_requests(traffic))]
             at_random += traffic.chances.mean(axis=1).sum()
             for name, side in sides.items():
-                shown = {int(each["id"]): int(each["arms"][0]) for each in map(orjson.loads, side.decide(events))}
+                shown = {
+                    int(each["id"]): int(each["arms"][0]) for each in map(orjson.loads, side.decide(events))
+                }
                 chosen = traffic.arms == np.array([[shown[event["id"]]] for event in events])
                 expected[name] += traffic.chances[chosen].sum()
                 clicked = np.flatnonzero((traffic.luck < traffic.chances)[chosen])

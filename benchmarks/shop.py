@@ -92,7 +92,9 @@ def engine(_, quick):
         batches = max(1, (60 if quick else 400) // size)
         events = ShopEvents(size, (30_000 if quick else 600_000) // size)
         ours = Engine(events, _WINDOW + 1 + (rounds + 1) * batches)
-        theirs = Remote("benchmarks.vowpal:shop_rounds", events.products, events.bodies[: batches * PIECE // 10])
+        theirs = Remote(
+            "benchmarks.vowpal:shop_rounds", events.products, events.bodies[: batches * PIECE // 10]
+        )
         sides = {OURS: partial(ours.run, batches), "Vowpal Wabbit": theirs}
         yield Row(f"The whole engine, {size} scored candidates", interleave(sides, rounds), UNIT, 10, True)
 

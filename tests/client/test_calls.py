@@ -58,6 +58,35 @@ def test_bad_input_is_named_and_nothing_is_logged(client, deployment):
     assert deployment.read("impressions") == deployment.read("clicks") == []
 
 
+def test_it_takes_a_shops_rules_and_events(deployment):
+    deployment.configure(
+        model={"context_dim": None, "arm_dim": None}, rewards={"events": {"click": 1, "purchase": "revenue"}}
+    )
+    listed = [{"id": name, "features": {"score": np.float32(0.5)}} for name in "abc"]
+    with Client(deployment.settings) as client:
+        slate = client.decide(
+            {}, user="u", candidates=listed, slots=3, placement="cart", exclude=["a"], pin={7: 0}
+        )
+        assert slate.arms in (["7", "b", "c"], ["7", "c", "b"]) and slate.propensities[0] == 1
+        client.reward(None, arm="b", user="u", event="purchase", event_id="order-1", amount=19.9)
+        for call, cause in [
+            (lambda: client.reward(slate.id, arm="b", event="purchase"), "amount"),
+            (lambda: client.decide({}, candidates=[object()]), "candidates: JSON has no object"),
+            (lambda: client.decide({}, candidates=["a"] * 10_001), "candidates.*10000"),
+        ]:
+            with pytest.raises(InputError, match=cause):
+                call()
+    ((logged,), (click,)) = deployment.read("impressions"), deployment.read("clicks")
+    assert (logged["placement"], logged["pin"], logged["chosen"]["arms"]) == ("cart", {"7": 0}, slate.arms)
+    assert click.pop("ts") and click == {
+        "arm": "b",
+        "user": "u",
+        "event": "purchase",
+        "event_id": "order-1",
+        "amount": 19.9,
+    }
+
+
 def test_it_follows_the_pool(client, deployment):
     deployment.produce("arms", [{"id": ARMS[0], "retired": True}, arm("new")])
     wanted = {"new", *ARMS[1:]}

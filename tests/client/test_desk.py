@@ -98,6 +98,24 @@ def test_a_fault_in_a_wide_request_is_named():
             decide(desk, **request)
 
 
+def test_each_request_meets_the_present_pool_and_model():
+    rig = rig_of("wide")
+    desk, request = desk_beside(rig), {"candidates": ["a", "bb", "late"], "slots": 3}
+
+    def offered():
+        return sorted(decide(desk, **request)[0].arms)
+
+    assert offered() == ["a", "bb"]
+    many = [b'{"id": "x%d", "features": {"size": 1}}' % number for number in range(500)]
+    desk.read_arms(unkeyed("arms", [*many, b'{"id": "late"}']))
+    assert offered() == ["a", "bb", "late"]
+    desk.read_arms(unkeyed("arms", [b'{"id": "a", "expires": %d}' % T0]))
+    assert offered() == ["bb", "late"]
+    teach(rig, rig.decide(*(impression(f"e{number}", context={}) for number in range(9))))
+    Solvers(desk.deciders.get).solve(rig.alone.journal.models)
+    assert orjson.loads(decide(desk, **request)[1])["chosen"]["model"] == rig.learned > 0
+
+
 def test_a_retry_gets_the_first_answer_while_its_window_lasts():
     desk = desk_beside(rig_of("wide"))
     first, _ = decide(desk, id=1, candidates=["a"])

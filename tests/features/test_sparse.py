@@ -138,6 +138,58 @@ def test_what_was_shown_is_read_back_from_a_decision_however_it_is_laid_out(deci
     assert np.allclose(np.frombuffer(examples.values), expected.values, 1e-12)
 
 
+def refilled(template):
+    """Values of one shape, whose leaves mostly keep their kinds."""
+    if isinstance(template, dict):
+        return st.fixed_dictionaries({name: refilled(inner) for name, inner in template.items()})
+    if isinstance(template, list):
+        return st.tuples(*map(refilled, template)).map(list)
+    if isinstance(template, bool | str):
+        return st.one_of(st.booleans(), st.text("ab:,", max_size=3), st.just(template), LEAVES)
+    return st.one_of(
+        st.integers(-999, 10**8), st.floats(-99, 99).map(lambda x: round(x, 3)), st.just(template), LEAVES
+    )
+
+
+@settings(deadline=None, derandomize=True, max_examples=150)
+@given(
+    st.data(),
+    OBJECTS,
+    st.sampled_from([{}, {"note": 1}, {"note": None}]),
+    st.booleans(),
+    st.sampled_from([None, 1]),
+)
+def test_candidates_of_one_shape_are_read_as_each_is_alone(data, features, more, sort_keys, indent):
+    alike = data.draw(st.lists(refilled({"features": features, **more}), min_size=1, max_size=4))
+    listed = [{"id": data.draw(IDS), **each} for each in [{"features": features, **more}, *alike]]
+    spelling = {"sort_keys": sort_keys, "indent": indent}
+    together, causes = encode_candidates(values(listed, listed[::-1], **spelling))
+    assert not causes and together.starts.tolist() == [0, len(listed), 2 * len(listed)]
+    for each, (arm, *_, first, end) in zip(listed + listed[::-1], together.found.tolist(), strict=True):
+        alone = encode_arms(values(each["features"], **spelling))[0]
+        assert arm == hash_arms([each["id"]]).view(np.int64)[0]
+        assert together.keys[first:end].tolist() == alone.keys.tolist()
+        assert together.values[first:end].tolist() == alone.values.tolist()
+
+
+def test_a_short_number_is_read_exactly():
+    numbers = [
+        f"{sign}{digits[:point]}.{digits[point:]}".rstrip(".")
+        for sign in ("", "-")
+        for size in range(1, 11)
+        for digits in ["9071528346"[:size]]
+        for point in range(1, size + 1)
+    ] + ["0", "0.001", "1e2", "1.5E-2"]
+    assert encode_contexts(values(f"[{','.join(numbers)}]".encode()))[0].values.tolist() == list(
+        map(float, numbers)
+    )
+
+
+@pytest.mark.parametrize("second", ['{"id":"","features":{"a":1}}', '{"id":"b","features":{"a":1e999}}'])
+def test_a_fault_in_a_candidate_of_the_usual_shape_is_named(second):
+    assert encode_candidates(values(b'[{"id":"a","features":{"a":1}},%b]' % second.encode()))[1]
+
+
 def test_the_hashes_never_change():
     assert encode_contexts(values({"geo": {"city": "Oslo"}, "age": 3}))[0].keys.tolist() == [
         2638765399156717057,

@@ -133,7 +133,7 @@ class Catalogue:
         return Joined(offers, table[2, :count], listed, ids, unknown)
 
     def joining(self) -> tuple[Any, ...]:
-        """A kernel that does `join` for one request, and its first arguments, which hold until an arm changes."""
+        """A kernel that does `join` for one request, and its first arguments until an arm changes."""
         return _join_whole, self._index, self._keys, self._values
 
     def shown(self, joined: Joined, arms: Hashes) -> tuple[Ints, Sparse]:

@@ -130,7 +130,7 @@ def features_at(data: Bytes, places: Ints, root: np.uint64, most: int) -> tuple[
     """The features of the values at these places, which have at most so many in all, and their faults."""
     starts, faults = np.empty(len(places) + 1, np.int64), np.empty(len(places), np.uint8)
     keys, values = np.empty(most, np.uint64), np.empty(most)
-    walk.walk_rows(data, places, root, starts, keys, values, faults, np.empty(walk.STACK, np.uint64))
+    walk.walk_rows(data, places, root, starts, keys, values, faults, walk.new_stack())
     return Sparse(starts, keys[: starts[-1]], values[: starts[-1]]), faults
 
 
@@ -143,7 +143,7 @@ def encode_candidates(rows: Values) -> tuple[Listed, dict[int, str]]:
     """Each row is a list of candidates, or null."""
     most, faults = _most_values(rows), np.empty(len(rows.starts) - 1, np.uint8)
     starts, found = np.empty_like(rows.starts), np.empty((most, FEATURES_END + 1), np.int64)
-    keys, values, stack = np.empty(most, np.uint64), np.empty(most), np.empty(walk.STACK, np.uint64)
+    keys, values, stack = np.empty(most, np.uint64), np.empty(most), walk.new_stack()
     walk.walk_candidates(rows.data, rows.starts, starts, found, keys, values, faults, stack)
     causes = {at: f"candidates {cause}" for at, cause in rows.causes.items()}
     for at in faults.nonzero()[0].tolist():

@@ -15,7 +15,12 @@ from banditstream.serve import personalizer_bodies as bodies
 from banditstream.serve.routes import PARAMETER, Route
 
 _encode = msgspec.json.Encoder().encode
-_THEIR_NAMES = {"context": "contextFeatures", "candidates": "actions", "id": "eventId", "exclude": "excludedActions"}
+_THEIR_NAMES = {
+    "context": "contextFeatures",
+    "candidates": "actions",
+    "id": "eventId",
+    "exclude": "excludedActions",
+}
 _OUR_NAME = re.compile(rf"^({'|'.join(_THEIR_NAMES)})\b")
 
 
@@ -96,7 +101,9 @@ def _barred(slots: Sequence[bodies.Slot], actions: dict[str, Any]) -> list[set[s
     return barred[::-1]
 
 
-def _decide(client: Client, event: bodies.Event, actions: Iterable[bodies.Action], excluded: set[str], **slate: Any) -> Decision:
+def _decide(
+    client: Client, event: bodies.Event, actions: Iterable[bodies.Action], excluded: set[str], **slate: Any
+) -> Decision:
     try:
         impression = {
             "id": event.event_id or None,

@@ -49,6 +49,20 @@ def test_scores_equal_the_naive_twins(trained):
         assert (means[offer], steady[offer] + own[offer]) == pytest.approx(naive.score(*showing), rel=1e-9)
 
 
+def test_an_offer_scores_the_same_in_a_list_of_any_length(trained):
+    """The last one has more terms than are paired, and its known labels come too late to be."""
+    users, fields, _, _ = batch(9)
+    listed = [
+        {"id": arm, "features": {"score": arm % 5, "tags": [f"t{arm % 3}"]}} for arm in range(k.SCORED_TERMS)
+    ]
+    listed[-1]["features"] = {**{f"f{n}": "x" for n in range(k.MAX_PAIRED)}, **listed[-1]["features"]}
+    offers, context = offers_of([listed]), contexts_of(fields[:1])
+    together = trained.score(users[:1], context, offers, WORK)
+    for at in (0, 7, 700, 1400, len(listed) - 1):
+        one = offers_of([[listed[at]]])._replace(places=np.array([at]))
+        assert trained.score(users[:1], context, one, WORK)[:, 0].tolist() == together[:, at].tolist()
+
+
 def test_a_step_equals_the_naive_twins(trained):
     weights, (shown, rewards, times) = copy.deepcopy(trained), outcomes(9)
     for row in range(12):

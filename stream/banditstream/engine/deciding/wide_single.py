@@ -43,7 +43,7 @@ class WideSingle:
     def __init__(self, scorer: WideScorer, asked: spec.Visits, users: Hashes) -> None:
         """`asked` and `users` have one row, which the caller fills in before each `pick`."""
         self._scorer, self._asked, self._users = scorer, asked, users
-        self._data, self._stack = np.empty(_MOST_BYTES, np.uint8), np.empty(walk.STACK, np.uint64)
+        self._data, self._stack = np.empty(_MOST_BYTES, np.uint8), walk.new_stack()
         self._found, self._scores = np.empty((_MOST, FEATURES_END + 1), np.int64), np.empty((3, _MOST))
         self._context = Sparse(np.zeros(2, np.int64), np.empty(_MOST, np.uint64), np.empty(_MOST))
         table = np.zeros((7, 2 * _MOST + 8), np.int64)

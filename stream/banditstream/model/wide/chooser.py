@@ -71,7 +71,9 @@ class WideChooser:
         visits.slots.cumsum(out=starts[1:])
         choices = Choices(starts, np.empty(starts[-1], np.int64), np.empty(starts[-1]))
         longest, scores = int(np.diff(offers.starts).max(initial=0)), np.empty((3, len(offers.arms)))
-        for kernel, *arguments in self.steps(weights, users, contexts, offers, visits, longest, scores, choices, served):
+        for kernel, *arguments in self.steps(
+            weights, users, contexts, offers, visits, longest, scores, choices, served
+        ):
             kernel(*arguments)
         return choices
 

@@ -93,7 +93,9 @@ def _weigh_alone(books: Floats, table: Table, work: Work, paired: int, distinct:
     for at in range(distinct):
         j = marks[_U(_DISTINCT + at)]
         prior = of_kinds(books, left, 0, right, j) * factor_of(books, right, j, RIGHT_TERMS, False)
-        sheet[_U(j), _MEAN], sheet[_U(j), _VARIANCE], tau = posterior(table, marks[_U(_KEYS + at)], prior, clock)
+        sheet[_U(j), _MEAN], sheet[_U(j), _VARIANCE], tau = posterior(
+            table, marks[_U(_KEYS + at)], prior, clock
+        )
         sheet[_U(j), _PERSONAL], sheet[_U(j), _FACTOR] = 0.0, factor_of(books, right, j, RIGHT_TERMS, True)
         first, last = partners(left, paired, right[_U(j), KIND], tau)
         early = int64(right[_U(j), TERM_KEY]) == right[_U(j), TERM_KEY]
@@ -119,7 +121,9 @@ def _weigh_pairs(books: Floats, table: Table, work: Work, i: int, terms: int, co
 
 
 @inline
-def _add_up(books: Floats, trust: float, arms: Hashes, first: int, last: int, work: Work, out: Floats) -> None:
+def _add_up(
+    books: Floats, trust: float, arms: Hashes, first: int, last: int, work: Work, out: Floats
+) -> None:
     right, sheet, marks, begin = work.right, work.sheet, work.marks, 0
     for offer in range(first, last):
         arm, place = _U(marks[_U(_LIKE + begin + 1)]), _U(marks[_U(_LIKE + begin + 2)])

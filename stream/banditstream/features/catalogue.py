@@ -19,7 +19,7 @@ from banditstream.features.sparse import (
     hash_arms,
 )
 from banditstream.formats.text import Text, from_rows
-from banditstream.model.compiling import entry, inline
+from banditstream.model.compiling import entry, inline, prefetch
 from banditstream.model.wide.rows import Offers, Sparse
 
 _HASH, _START, _COUNT = range(3)  # the columns of the index
@@ -268,6 +268,8 @@ def _select(
             out[0, count], out[1, count], out[2, count], out[3, count] = pool[i], 0, -1 - i, line
             count, size = count + 1, size + index[line, _COUNT]
         for i in range(bounds[request], bounds[request + 1]):
+            prefetch(index, 3 * (found[i, ARM] & (len(index) - 1)) + 1)
+        for i in range(bounds[request], bounds[request + 1]):
             arm = found[i, ARM]
             line = _find(index, arm)
             if index[line, _COUNT] == _RETIRED or not (
@@ -305,6 +307,10 @@ def _merge(
     """Each offer's own features, and then those of its arm's record in the fields that it lacks."""
     count = starts[0] = 0
     for offer in range(len(starts) - 1):
+        prefetch(index, 3 * chosen[3, min(offer + 16, len(starts) - 2)] + 1)
+        ahead = index[chosen[3, min(offer + 8, len(starts) - 2)], _START]
+        prefetch(arm_keys, ahead)
+        prefetch(arm_values, ahead)
         first, line, record = count, chosen[2, offer], chosen[3, offer]
         fields = _U(0)  # a bit for each of its own fields, which spares most of the search
         if line >= 0:

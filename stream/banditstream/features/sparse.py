@@ -26,7 +26,7 @@ _CAUSES = {
     walk.NOT_FINITE: "holds a number that is not finite",
     walk.MISSHAPEN: "must be an object or a list",
 }
-_BACKSLASH, _NEWLINE, _RETURN, _COMMA = b"\\\n\r,"
+_BACKSLASH, _NEWLINE, _RETURN = b"\\\n\r"
 END = b"]" * 8  # the kernels read eight bytes at a time
 
 
@@ -136,7 +136,7 @@ def features_at(data: Bytes, places: Ints, root: np.uint64, most: int) -> tuple[
 
 def _most_values(rows: Values) -> int:
     """A close bound, since fresh memory is slow: arrays of a modest size reuse that of the last batch."""
-    return int(np.count_nonzero(rows.data == _COMMA)) + len(rows.starts)
+    return walk.count_commas(rows.data) + len(rows.starts)
 
 
 def encode_candidates(rows: Values) -> tuple[Listed, dict[int, str]]:

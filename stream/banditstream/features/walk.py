@@ -10,6 +10,7 @@ import numpy as np
 from banditstream.arrays import Bytes, Floats, Hashes, Ints
 from banditstream.features.shapes import PATHS, SHAPE, SHAPE_END, follow_shape, note_shape
 from banditstream.features.tokens import (
+    COMMA,
     FALSE,
     FIELD,
     LIST,
@@ -109,6 +110,20 @@ def _walk_value(
         return string_end(data, at + 1) + 1, count, MISSHAPEN
     end = at + 4 + (byte == FALSE) if byte >= FALSE else read_number(data, at)[0]
     return end, count, FINE if byte == NULL else MISSHAPEN
+
+
+@entry
+def count_commas(data: Bytes) -> int:
+    """In runs whose count fits a byte, so that it compiles to wide vectors."""
+    count = 0
+    for first in range(0, len(data) - 127, 128):
+        some = np.uint8(0)
+        for at in range(128):
+            some = np.uint8(some + (data[_U(first + at)] == COMMA))
+        count += int(some)
+    for at in range(len(data) & ~127, len(data)):
+        count += data[at] == COMMA
+    return count
 
 
 @entry

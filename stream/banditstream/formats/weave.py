@@ -39,16 +39,21 @@ def _woven(pieces: Iterable[bytes | Text], listed: bool) -> Text:
         else:
             columns.append(piece)
             fixed.append(b"")
-    parts: list[Any] = [*fixed, *(column.data.data for column in columns), bytes(_STEP)]
+    datas = [column.data.data for column in columns]
+    # The largest column, which may be nearly all of a record, is read where it lies.
+    largest = max(range(len(datas)), key=lambda at: len(datas[at]))
+    apart, datas[largest] = np.frombuffer(datas[largest].toreadonly(), np.uint8), memoryview(b"")
+    parts: list[Any] = [*fixed, *datas, bytes(_STEP)]
     bounds = np.array([0, *accumulate(map(len, parts))])
     starts = np.array([column.starts for column in columns])
     rows = starts.shape[1] - 1
-    packed, ends = np.empty(5 + rows * (5 + bounds[len(fixed)]) + bounds[-1], np.uint8), starts[0].copy()
-    _weave(np.frombuffer(b"".join(parts), np.uint8), bounds, starts, listed, packed, ends)
+    packed = np.empty(5 + rows * (5 + bounds[len(fixed)]) + bounds[-1] + len(apart), np.uint8)
+    source, ends = np.frombuffer(b"".join(parts), np.uint8), starts[0].copy()
+    _weave(source, bounds, apart, largest, starts, listed, packed, ends)
     return Text(packed[: ends[-1]], ends)
 
 
-def _typed_copy_step(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
+def _typed_copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         into, out_of = (
             builder.gep(
@@ -57,20 +62,20 @@ def _typed_copy_step(_: Any, target: Any, to: Any, source: Any, start: Any) -> A
             )
             for at in (0, 2)
         )
-        cgutils.raw_memcpy(builder, into, out_of, context.get_constant(types.intp, _STEP), 1)  # type: ignore[no-untyped-call]
+        cgutils.raw_memcpy(builder, into, out_of, arguments[4], 1)  # type: ignore[no-untyped-call]
 
-    return types.void(target, types.intp, source, types.intp), generate
+    return types.void(target, types.intp, source, types.intp, types.intp), generate
 
 
-_copy_step: Any = intrinsic(_typed_copy_step)
+_copy: Any = intrinsic(_typed_copy)
 
 
 @njit(cache=CACHE, inline="always")
 def _append(packed: Bytes, at: int, source: Bytes, start: int, count: int) -> int:
     """What is written past the end is overwritten by the next piece."""
-    _copy_step(packed, at, source, start)
+    _copy(packed, at, source, start, _STEP)
     for done in range(_STEP, count, _STEP):
-        _copy_step(packed, at + done, source, start + done)
+        _copy(packed, at + done, source, start + done, _STEP)
     return at + count
 
 
@@ -83,8 +88,17 @@ def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
 
 # Without numba's runtime, passing an array to a helper costs no reference counting.
 @njit(cache=CACHE, _nrt=False)  # type: ignore[call-overload, untyped-decorator]
-def _weave(source: Bytes, bounds: Ints, starts: Ints, listed: bool, packed: Bytes, ends: Ints) -> None:
-    """`bounds` divides `source` into the prefixes, the ending and each column's data."""
+def _weave(
+    source: Bytes,
+    bounds: Ints,
+    apart: Bytes,
+    largest: int,
+    starts: Ints,
+    listed: bool,
+    packed: Bytes,
+    ends: Ints,
+) -> None:
+    """`bounds` divides `source` into the prefixes, the ending and each column's data but the `largest`."""
     columns, rows = len(starts), starts.shape[1] - 1
     _mark(packed, 0, _LIST, rows)
     at = ends[0] = 5 * listed
@@ -94,7 +108,11 @@ def _weave(source: Bytes, bounds: Ints, starts: Ints, listed: bool, packed: Byte
             at = _append(packed, at, source, bounds[column], bounds[column + 1] - bounds[column])
             start = int(starts[column, row])
             count = int(starts[column, row + 1]) - start - 1
-            at = _append(packed, at, source, int(bounds[columns + 1 + column]) + start, count)
+            if column == largest:
+                _copy(packed, at, apart, start, count)
+                at += count
+            else:
+                at = _append(packed, at, source, int(bounds[columns + 1 + column]) + start, count)
         at = _append(packed, at, source, bounds[columns], bounds[columns + 1] - bounds[columns])
         if listed:
             _mark(packed, record - 5, _BYTES, at - record)

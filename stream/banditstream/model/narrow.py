@@ -4,11 +4,12 @@ After one 512-bit instruction, many Xeons run a tenth to a quarter slower for ab
 that calls such a kernel for each request would never run at its full speed.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import extending, types
 
-_intrinsic: Any = extending.intrinsic
+_intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 
 @_intrinsic

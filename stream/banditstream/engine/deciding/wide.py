@@ -1,7 +1,7 @@
 """Deciding with the wide model. Contexts and candidates stay JSON bytes from the event to the decision."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import msgspec
@@ -128,12 +128,20 @@ class WideScorer:
 
         The candidates come last, so that learning need not read past those that were shown.
         """
-        ids = [shown.ids[at] for at in shown.which.tolist()]
-        records = [self.records(ids[first:last]) for first, last in pairwise(shown.starts.tolist())]
-        described = _field(b',"arm_features":', text.json_column(records), [not each for each in records])
+        described = self._described(list(map(shown.ids.__getitem__, shown.which.tolist())), shown.starts)
         unlisted = visits.listed.source.are(_NULL)
         listed = _field(b',"candidates":', visits.joined.written(), unlisted)
         return weave_column([b',"context":', visits.written.column, *described, *listed])
+
+    def _described(self, ids: list[str], starts: Ints) -> tuple[bytes | Text, ...]:
+        """The pieces of `arm_features`. Nearly always every record has room, and then they go as columns."""
+        rows = list(map(self.descriptions.live.get, ids, repeat(b"null")))
+        names, longest = text.json_column(ids), max(map(len, rows))
+        if (np.diff(names.starts).max() + longest + 1) * np.diff(starts).max() <= MAX_LOGGED_BYTES:
+            pairs = weave_column([names, b":", text.from_rows(rows)])
+            return b',"arm_features":{', pairs.with_commas().grouped(starts), b"}"
+        records = [self.records(ids[first:last]) for first, last in pairwise(starts.tolist())]
+        return _field(b',"arm_features":', text.json_column(records), [not each for each in records])
 
     def records(self, arms: list[str]) -> dict[str, msgspec.Raw]:
         """As many of these arms' features as a decision has room for."""

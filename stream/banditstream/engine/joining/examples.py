@@ -13,13 +13,13 @@ from banditstream.engine.names import Names
 from banditstream.features import walk
 from banditstream.features.catalogue import merged
 from banditstream.features.choice import Fields
-from banditstream.features.sparse import Values, features_at, hash_arms
+from banditstream.features.sparse import END, Values, features_at, hash_arms
 from banditstream.formats.lessons import Examples
 from banditstream.formats.packing import pack_ints
 from banditstream.formats.text import Text, from_rows
 from banditstream.model.wide.rows import Sparse
 
-_BACKSLASH = ord("\\")
+_BACKSLASH, _NULL = ord("\\"), b"null\t" + END
 _decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -29,11 +29,10 @@ class Examiner:
 
     def examples(self, table: Decisions, names: Names) -> Examples:
         """An arm whose record was too large to log has the features that it has now."""
-        notes, arms = _in_one_spelling(table.notes), [names.ids[arm] for arm in table.arms.tolist()]
-        null = len(notes.data)
-        data = np.concatenate([notes.data, Values.of([b"null"]).data])
+        data, starts = _in_one_spelling(table.notes)
+        null, arms = starts[-1], [names.ids[arm] for arm in table.arms.tolist()]
         contexts, found = np.full(table.size, -1), np.full((3, len(arms)), -1)
-        walk.find_shown(data, notes.starts, table.starts, hash_arms(arms), contexts, found)
+        walk.find_shown(data, starts, table.starts, hash_arms(arms), contexts, found)
         places, own, records = found
         if unlogged := np.flatnonzero(records < 0).tolist():
             current = Values.of([self._descriptions.live.get(arms[slot], b"null") for slot in unlogged])
@@ -49,10 +48,12 @@ class Examiner:
 
 
 def _in_one_spelling(notes: Text) -> Text:
-    """A `Client` logs a request's escapes as they were sent."""
-    if _BACKSLASH not in (lines := notes.data.tobytes()):
-        return notes
-    return from_rows([_respelled(row) if _BACKSLASH in row else row for row in lines.split(b"\n")[:-1]])
+    """With a null after the last row. A `Client` logs a request's escapes as they were sent."""
+    if _BACKSLASH in (lines := bytearray().join([notes.data.data, _NULL])):
+        rows = bytes(lines).split(b"\n")[:-1]
+        notes = from_rows([_respelled(row) if _BACKSLASH in row else row for row in rows])
+        lines = bytearray().join([notes.data.data, _NULL])
+    return Text(np.frombuffer(lines, np.uint8), notes.starts)
 
 
 def _respelled(row: bytes) -> bytes:

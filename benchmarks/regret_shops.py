@@ -15,6 +15,7 @@ import numpy as np
 
 from banditstream import Visit, WideBandit
 from banditstream.arrays import Floats, Ints
+from benchmarks.peers import Remote
 from benchmarks.shop_sites import SHOPS, SLOT_EFFECTS, Shop, SimulatedShop, Site, Traffic, batches
 
 BATCH = 250
@@ -62,6 +63,17 @@ class Ours:
         self.model.learn_batch(self._waiting.popleft(), rewards)
 
 
+class Vowpal:
+    def __init__(self, options: str, arms: list[dict[str, Any]], slots: int, seed: int) -> None:
+        self._peer = Remote("benchmarks.shop_vowpal:VowpalShop", options, arms, slots, seed)
+
+    def choose(self, traffic: Traffic) -> Ints:
+        return self._peer.choose(traffic._asdict())
+
+    def learn(self, rewards: Floats) -> None:
+        self._peer.learn(rewards)
+
+
 def play(site: Site, player: Player, visits: int, delay: int) -> Floats:
     """For each batch, the expected reward a visit: the player's, the site's, random and the best."""
     waiting: deque[Floats] = deque()
@@ -96,10 +108,8 @@ def vowpal(shop: Shop, options: str, seed: int, cache: Path | None) -> list[floa
     known = json.loads(cache.read_text()) if cache and cache.exists() else {}
     key = repr((shop, options, seed))
     if key not in known:
-        from benchmarks.shop_vowpal import VowpalShop
-
         site = SimulatedShop(shop, seed)
-        player = VowpalShop(options, site.arms, shop.slots, seed)
+        player = Vowpal(options, site.arms, shop.slots, seed)
         known[key] = play(site, player, shop.visits, shop.delay).mean(axis=0).tolist()
         if cache:
             cache.write_text(json.dumps(known))

@@ -74,3 +74,11 @@ def test_the_manual_lists_every_setting():
     page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
     listed = set(re.findall(r"^\| `([a-z_.]+)`", page, re.MULTILINE))
     assert {".".join(path) for path in loading._leaves(Settings) if "topics" not in path} <= listed
+
+
+@pytest.mark.parametrize(
+    ("buckets", "holdout"),
+    [("", 0.05), ("control = 0.1", 0.02), ("control = 0.1\nholdout = 0.05", 0.05), ("holdout = 0", 0)],
+)
+def test_the_holdout_is_smaller_beside_a_control_unless_it_is_given(load, buckets, holdout):
+    assert load(f"[buckets]\n{buckets}").buckets.holdout == holdout

@@ -64,7 +64,7 @@ def test_placements_of_every_form_share_a_batch_and_restore_from_their_records()
     rig.tick({"id": "e0", "ts": rig.now}, {"id": "e2", "ts": rig.now})
     assert {name for name, rewards in rig.rewards().items() if rewards == [1.0]} == {"e0", "e2"}
     outcomes = {each["id"]: each for each in rig.out["outcomes"]}
-    splits = {"banner": [0.5, 0.5, 0, 0], "carousel": [0.05, 0.75, 0, 0.2], None: [0.05, 0.95, 0, 0]}
+    splits = {"banner": [0.5, 0.5, 0, 0], "carousel": [0.02, 0.78, 0, 0.2], None: [0.05, 0.95, 0, 0]}
     for sent in visits:
         outcome, name = outcomes[sent["id"]], sent["placement"]
         assert (outcome["context"], outcome.get("placement")) == (sent["context"], name)
@@ -135,7 +135,7 @@ def test_a_placement_inherits_key_by_key():
     general = parse_settings(top | {"placements": MIXED})
     banner, carousel, unlisted = map(general.of, ("banner", "carousel", "x"))
     assert (banner.model.context_dim, banner.model.ridge, banner.model.alpha) == (3, None, 2)
-    assert (carousel.model.context_dim, carousel.buckets.split) == (None, (0.05, 0.65, 0.1, 0.2))
+    assert (carousel.model.context_dim, carousel.buckets.split) == (None, (0.02, 0.68, 0.1, 0.2))
     assert unlisted.model == general.model and not unlisted.buckets.deploy_policy
     assert banner.of("").buckets == general.buckets and banner.of("carousel") == carousel
     for own, cause in (

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, force_setattr, replace
 
 from banditstream.settings.inputs import Input
 from banditstream.settings.rewards import Rewards
@@ -90,13 +90,15 @@ class Features(Struct, frozen=True):
 
 
 class Buckets(Struct, frozen=True):
-    holdout: Share = 0.05
+    holdout: Share = -1.0  # not given
     deploy: Share = 0.0
     control: Share = 0.0
     salt: str = "banditstream"
     deploy_policy: str = ""
 
     def __post_init__(self) -> None:
+        if self.holdout < 0:  # beside a control, which is then the yardstick, random arms mostly cost clicks
+            force_setattr(self, "holdout", 0.02 if self.control else 0.05)
         if self.holdout + self.deploy + self.control > 1 + 1e-12:
             raise ValueError("holdout, deploy and control add up to more than 1")
 

@@ -70,7 +70,7 @@ def test_one_user_who_sends_12000_clicks_does_no_harm(clean):
 
     lifts, weights = play(spoil=spoil)
     assert_unharmed(lifts[:19], (clean[0][:19],))
-    assert weights.books[k.THINNED] > 11_800 and not clean[1].books[k.THINNED]
+    assert weights.books[k.THINNED] > 11_980 and not clean[1].books[k.THINNED]
 
 
 def test_a_silence_that_cannot_be_is_not_learned(clean):

@@ -26,7 +26,7 @@ from banditstream.model.wide.kernels.terms import hash_key
 
 _U = np.uint64
 OUTLYING = 10.0  # times the range of rewards, at which `screen` cuts one off
-_KEEN_REWARDS, _KEEN_RATE = 12.0, 5.0  # what a user may earn beyond this many times the mean
+_KEEN_REWARDS, _KEEN_RATE = 6.0, 5.0  # what a user may earn beyond this many times the mean
 _IMPOSSIBLE = 14.0  # rewards that were expected and did not come: a chance of one in a million
 _LONGEST_SILENCE_MS = 86_400_000
 
@@ -132,9 +132,11 @@ def _is_too_keen(books: Floats, user: np.uint64, y: float) -> bool:
         if books[at + 1] < 0:
             books[at], books[at + 1], books[at + 2] = key, y, 0.0
         return False
-    books[at + 1] = max(books[at + 1] + y - _KEEN_RATE * logistic(mean_logit(books)), 0.0)
+    mean = logistic(mean_logit(books))
+    allowed = min(_KEEN_RATE * mean, math.sqrt(mean))  # under 1 even where rewards are common
+    books[at + 1] = max(books[at + 1] + y - allowed, 0.0)
     books[at + 2] += 1
-    return bool(int64(books[at + 2]) % (1 + int64((books[at + 1] / _KEEN_REWARDS) ** 2)))
+    return bool(int64(books[at + 2]) % (1 + int64(min(books[at + 1] / _KEEN_REWARDS, 1e3) ** 4)))
 
 
 @helper

@@ -40,12 +40,13 @@ def test_a_known_arms_score_moves_with_its_price(model):
     assert estimate(10) - estimate(20) == pytest.approx(np.log(2), rel=0.25)
 
 
-def test_a_cold_model_is_random_unless_the_order_is_trusted():
+def test_a_cold_model_leans_to_the_order_given_and_keeps_to_it_if_it_is_trusted():
     listed = [{"id": arm, "features": {"tags": ["a", "b", "c"][: arm + 1]}} for arm in range(3)]
     slates = WideBandit(ordered=True).choose_batch([Visit({}, listed, slots=2)] * 500, expect=True)
     assert {(*slate.arms, *slate.propensities) for slate in slates} == {("0", "1", 1, 1)}
-    slates = WideBandit().choose_batch([Visit({}, [{"id": arm} for arm in range(4)])] * 500)
-    assert {(*slate.arms, *slate.propensities) for slate in slates} == {(str(arm), 0.25) for arm in range(4)}
+    slates = WideBandit().choose_batch([Visit({}, [{"id": arm} for arm in range(4)])] * 500, expect=True)
+    counts = np.unique([slate.arms for slate in slates], return_counts=True)[1].tolist()
+    assert slates[0].arms == ["0"] and counts == sorted(counts, reverse=True) and counts[3] > 25
 
 
 def test_open_windows_spread_the_exploration():

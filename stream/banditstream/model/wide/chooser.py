@@ -11,7 +11,7 @@ from banditstream.model.spec import Choices, Visits
 from banditstream.model.wide.kernels import layout, scoring
 from banditstream.model.wide.rows import Offers, Sparse
 from banditstream.model.wide.spec import WideSpec
-from banditstream.model.wide.weights import Weights
+from banditstream.model.wide.weights import TRUST, Weights
 
 EXPLORATION = 0.6  # alpha, in standard deviations of the log-odds
 CAUTION = 300.0  # rewards after which a model that started from the site's order explores half as much
@@ -25,7 +25,7 @@ def exploration(spec: WideSpec, weights: Weights) -> float:
         return 0.0
     if spec.alpha is not None:
         return spec.alpha
-    if not weights.trust:
+    if weights.trust < TRUST:
         return EXPLORATION
     rewards = float(weights.books[layout.SUM] / weights.books[layout.DISPERSION])
     return EXPLORATION * (rewards / (rewards + CAUTION))

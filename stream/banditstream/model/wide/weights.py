@@ -27,11 +27,13 @@ GUESSES = {
         k.SLOT: 0.5,
     },
     k.VISITOR: {k.CONSTANT: 0.1, k.ARM: 0.1, k.PLACE: 0.002, k.LABEL: 0.02, k.NUMBER: 0.005},
-    k.LABEL: {k.CONSTANT: 0.05, k.ARM: 0.03, k.PLACE: 0.002, k.LABEL: 0.03, k.NUMBER: 0.01},
-    k.NUMBER: {k.CONSTANT: 0.05, k.ARM: 0.03, k.PLACE: 0.002, k.LABEL: 0.03, k.NUMBER: 0.02},
+    k.LABEL: {k.CONSTANT: 0.05, k.ARM: 0.02, k.PLACE: 0.002, k.LABEL: 0.03, k.NUMBER: 0.005},
+    k.NUMBER: {k.CONSTANT: 0.05, k.ARM: 0.02, k.PLACE: 0.002, k.LABEL: 0.03, k.NUMBER: 0.01},
     k.BIN: {k.CONSTANT: 0.005},
 }
-TRUST = 0.5  # the prior mean of the weight on -log(1 + place), where the site's order is to be trusted
+# The prior mean of the weight on -log(1 + place): where the site's order is to be trusted, and elsewhere,
+# since a list is more often best first than worst first.
+TRUST, _LEANING = 0.5, 0.02
 
 
 def _blank_books() -> Floats:
@@ -68,7 +70,8 @@ class Weights:
 
     def __init__(self, spec: WideSpec) -> None:
         most = 1 << int(spec.max_memory_mb * 2**20 // _BUCKET_BYTES).bit_length() >> 1
-        self.rule = k.Rule(TRUST * spec.ordered, 1e-3 / spec.half_life_s if spec.half_life_s else 0.0, most)
+        fading = 1e-3 / spec.half_life_s if spec.half_life_s else 0.0
+        self.rule = k.Rule(TRUST if spec.ordered else _LEANING, fading, most)
         self.books, self.table = _blank_books(), _new_table(_FIRST_BUCKETS)
         self._touched = np.zeros(_FIRST_BUCKETS * k.WAYS, np.uint8)
         self._published: Floats | None = None

@@ -1,6 +1,6 @@
 """Clicks against a site's own ranking on real ratings, through the whole engine with default settings.
 
-    python -m benchmarks.movies FOLDER [--seeds N] [--control SHARE] [--anonymous]
+    python -m benchmarks.movies FOLDER [--seeds N] [--control SHARE] [--anonymous] [--visits N]
 
 FOLDER holds MovieLens 100K (Harper and Konstan, 2015) as the `recbole` package has it: ml-100k.inter,
 ml-100k.item and ml-100k.user. Half of the ratings train the site's recommender, which has never seen a
@@ -11,6 +11,7 @@ import argparse
 from collections import deque
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import orjson
 import pandas as pd
@@ -104,7 +105,7 @@ class Deployed:
         self._waiting.append((self._sent, now_ms))
         self._sent += len(events)
         (decided,) = alone.engine.decide(
-            alone.visits(unkeyed("", list(map(orjson.dumps, events))), now_ms), now_ms
+            alone.visits(unkeyed("", list(map(msgspec.json.encode, events))), now_ms), now_ms
         )
         decisions = list(map(orjson.loads, decided.values))
         list(alone.tick(Horizon(now_ms), Horizon(now_ms), self._sent))
@@ -122,11 +123,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--control", type=float, default=0.0, help="the control bucket's share")
     parser.add_argument("--anonymous", action="store_true", help="send no user")
+    parser.add_argument("--visits", type=int, default=VISITS)
     arguments = parser.parse_args()
     print("| Seed | The site ÷ random | Ours ÷ the site | In the first 10,000 visits |\n" + "|---" * 4 + "|")
     for seed in range(arguments.seeds):
         site = Movies(arguments.folder, seed, arguments.anonymous)
-        sums = play(site, Deployed(site.arms, seed, arguments.control), VISITS, 0)
+        sums = play(site, Deployed(site.arms, seed, arguments.control), arguments.visits, 0)
         (ours, theirs, random, _), early = sums.sum(axis=0), sums[: 10_000 // BATCH].sum(axis=0)
         print(
             f"| {seed} | {theirs / random:.3f} | {ours / theirs:.3f} | {early[0] / early[1]:.3f} |",

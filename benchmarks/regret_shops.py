@@ -1,26 +1,35 @@
 """Regret of the wide model on sites that have a recommender, against their own ranking and Vowpal Wabbit.
 
-    python -m benchmarks.regret_shops [--cache FILE] [--only NAME ...] [--seeds N]
+    python -m benchmarks.regret_shops [--cache FILE] [--only NAME ...] [--seeds N] [--grid N]
 
-Vowpal Wabbit plays its whole grid, and its best setting for each shop is chosen in hindsight.
+Vowpal Wabbit's best setting for each shop is chosen in hindsight. Each takes about a minute a shop.
 """
 
 import argparse
+import gc
 import json
 from collections import deque
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 
 from banditstream import Visit, WideBandit
 from banditstream.arrays import Floats, Ints
 from benchmarks.peers import Remote
+from benchmarks.shop_informed import Informed
 from benchmarks.shop_sites import SHOPS, SLOT_EFFECTS, Shop, SimulatedShop, Site, Traffic, batches
 
 BATCH = 250
-# The best two of five settings in a short trial on a shop that is not held out.
-VOWPAL = ("--squarecb --gamma_scale 1000 -l 0.02", "-q ua --squarecb --gamma_scale 1000 -l 0.02")
+VOWPAL = (
+    "--gamma_scale 1000 -l 0.02",
+    "--gamma_scale 1000 -l 0.02 -q ua",
+    "--gamma_scale 1000 -l 0.08",
+    "--gamma_scale 1000 -l 0.005",
+    "--gamma_scale 100 -l 0.02",
+)
 
 
 class Player(Protocol):
@@ -31,21 +40,20 @@ class Player(Protocol):
         """The rewards of the oldest batch that has had none."""
 
 
+@cache
+def _struct(*names: str) -> Any:
+    """Written as a JSON object, and several times as quick to make as a dictionary."""
+    return msgspec.defstruct("Fields", names, gc=False)
+
+
 def visits_of(traffic: Traffic, slots: int) -> list[Visit]:
-    names, values = list(traffic.features), np.stack(list(traffic.features.values()), -1).tolist()
+    arms, *columns = (each.ravel().tolist() for each in (traffic.arms, *traffic.features.values()))
+    features = map(_struct(*traffic.features), *columns, strict=True)
+    listed = list(map(_struct("id", "features"), arms, features, strict=True))
+    count = traffic.arms.shape[1]
     return [
-        Visit(
-            context,
-            [
-                {"id": arm, "features": dict(zip(names, row, strict=True))}
-                for arm, row in zip(arms, rows, strict=True)
-            ],
-            user,
-            slots,
-        )
-        for user, context, arms, rows in zip(
-            traffic.users, traffic.contexts, traffic.arms.tolist(), values, strict=True
-        )
+        Visit(context, listed[at * count : (at + 1) * count], user, slots)
+        for at, (user, context) in enumerate(zip(traffic.users, traffic.contexts, strict=True))
     ]
 
 
@@ -99,58 +107,55 @@ def regret(earned: float, _: float, random: float, best: float) -> float:
     return (best - earned) / (best - random)
 
 
-def ours(shop: Shop, seed: int) -> list[float]:
+def play_shop(shop: Shop, name: str, seed: int, known: dict[str, Any]) -> list[float]:
+    """`name` is "ours", "informed", or Vowpal Wabbit's options, whose results `known` keeps."""
+    key = repr((shop, name, seed))
+    if key in known:
+        return known[key]
     site = SimulatedShop(shop, seed)
-    return play(site, Ours(site.arms, shop.slots, seed), shop.visits, shop.delay).mean(axis=0).tolist()
-
-
-def vowpal(shop: Shop, options: str, seed: int, cache: Path | None) -> list[float]:
-    known = json.loads(cache.read_text()) if cache and cache.exists() else {}
-    key = repr((shop, options, seed))
-    if key not in known:
-        site = SimulatedShop(shop, seed)
-        player = Vowpal(options, site.arms, shop.slots, seed)
-        known[key] = play(site, player, shop.visits, shop.delay).mean(axis=0).tolist()
-        if cache:
-            cache.write_text(json.dumps(known))
-    return known[key]
+    if name == "ours":
+        player: Player = Ours(site.arms, shop.slots, seed)
+    elif name == "informed":
+        player = Informed(shop, site.arms)
+    else:
+        player = Vowpal(name, site.arms, shop.slots, seed)
+    sums = play(site, player, shop.visits, shop.delay).mean(axis=0).tolist()
+    if name != "ours":
+        known[key] = sums
+    return sums
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--cache", type=Path, help="a JSON file that keeps Vowpal Wabbit's results between runs"
-    )
+    parser.add_argument("--cache", type=Path, help="a JSON file that keeps the others' results between runs")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="play only these shops")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--alone", action="store_true", help="leave Vowpal Wabbit out")
-    arguments = parser.parse_args()
-    seeds = range(arguments.seeds)
-    print(
-        "| Shop | The site's order | banditstream | Vowpal Wabbit best | Ratio | Best setting |\n"
-        + "|---" * 6
-        + "|"
+    parser.add_argument(
+        "--grid", type=int, default=len(VOWPAL), metavar="N", help="play Vowpal Wabbit's first N settings"
     )
+    arguments = parser.parse_args()
+    file, grid = arguments.cache, VOWPAL[: arguments.grid]
+    known = json.loads(file.read_text()) if file and file.exists() else {}
+    gc.set_threshold(200_000)
+    heads = ["Shop", "The site's order", "banditstream", "Informed"]
+    heads += ["Vowpal Wabbit", "Ratio", "Its best setting"] if grid else []
+    print("|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|")
     for shop in SHOPS:
         if arguments.only and shop.name not in arguments.only:
             continue
-        own = np.mean([ours(shop, seed) for seed in seeds], axis=0)
-        cells = [
-            shop.name + " (held out)" * shop.held_out,
-            f"{regret(own[1], *own[1:]):.3f}",
-            f"{regret(*own):.3f}",
+        regrets = {}
+        for name in ("ours", "informed", *grid):
+            sums = np.mean([play_shop(shop, name, seed, known) for seed in range(arguments.seeds)], axis=0)
+            regrets[name] = regret(*sums)
+            if file:
+                file.write_text(json.dumps(known))
+        cells = [shop.name + " (held out)" * shop.held_out]
+        cells += [
+            f"{each:.3f}" for each in (regret(sums[1], *sums[1:]), regrets["ours"], regrets["informed"])
         ]
-        if not arguments.alone:
-            theirs, options = min(
-                (
-                    regret(
-                        *np.mean([vowpal(shop, options, seed, arguments.cache) for seed in seeds], axis=0)
-                    ),
-                    options,
-                )
-                for options in VOWPAL
-            )
-            cells += [f"{theirs:.3f}", f"{regret(*own) / theirs:.2f}", f"`{options}`"]
+        if grid:
+            best = min(grid, key=regrets.__getitem__)
+            cells += [f"{regrets[best]:.3f}", f"{regrets['ours'] / regrets[best]:.2f}", f"`{best}`"]
         print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -62,7 +62,11 @@ SHOPS = (
     _held_out("no-score", 50_000, 25, 0.0, ctr=0.05, delay=5_000),
 )
 
-_DEVICES, _CATEGORIES, _COUNTRIES, _TASTES, _USERS = ("phone", "desktop", "tablet"), 20, 12, 4, 50_000
+DEVICES, CATEGORIES, COUNTRIES, _TASTES, _USERS = ("phone", "desktop", "tablet"), 20, 12, 4, 50_000
+
+
+def price_effect(prices: Floats, discounts: Floats) -> Floats:
+    return -1.2 * np.log1p(-discounts) - 0.3 * (np.log(prices) - 3.4)
 
 
 class SimulatedShop:
@@ -77,9 +81,9 @@ class SimulatedShop:
         self._shop, self._random = shop, np.random.default_rng(seed)
         normal, integers, count = self._random.normal, self._random.integers, shop.products
         brands = count // 25
-        self._brand, self._category = self._skewed(brands, count, 5), integers(_CATEGORIES, size=count)
-        self._price = np.exp(normal(3.4, 0.6, _CATEGORIES)[self._category] + normal(0, 0.5, count))
-        self._country, self._age = self._skewed(_COUNTRIES, _USERS, 2), integers(18, 75, _USERS)
+        self._brand, self._category = self._skewed(brands, count, 5), integers(CATEGORIES, size=count)
+        self._price = np.exp(normal(3.4, 0.6, CATEGORIES)[self._category] + normal(0, 0.5, count))
+        self._country, self._age = self._skewed(COUNTRIES, _USERS, 2), integers(18, 75, _USERS)
         self.change_tastes()
         self.arms = [
             {"brand": f"b{brand}", "category": f"c{category}", "title": f"Product {number}"}
@@ -89,10 +93,10 @@ class SimulatedShop:
     def change_tastes(self) -> None:
         normal, count = self._random.normal, self._shop.products
         self._appeal = normal(0, 0.35, count) + normal(0, 0.35, count // 25)[self._brand]
-        self._appeal += normal(0, 0.2, _CATEGORIES)[self._category]
-        self._by_country = normal(0, 0.3, (_COUNTRIES, _CATEGORIES))
-        self._by_device = normal(0, 0.2, (len(_DEVICES), _CATEGORIES))
-        self._by_age = normal(0, 0.25, _CATEGORIES)
+        self._appeal += normal(0, 0.2, CATEGORIES)[self._category]
+        self._by_country = normal(0, 0.3, (COUNTRIES, CATEGORIES))
+        self._by_device = normal(0, 0.2, (len(DEVICES), CATEGORIES))
+        self._by_age = normal(0, 0.25, CATEGORIES)
         self._likes, self._has = normal(0, 0.4, (_USERS, _TASTES)), normal(0, 0.4, (count, _TASTES))
 
     def traffic(self, first: int, count: int) -> Traffic:
@@ -112,13 +116,13 @@ class SimulatedShop:
             arms
         ]
         prices = self._price[arms] * (1 - discounts)
-        logits = np.log(shop.ctr) + taste - 1.2 * np.log1p(-discounts) - 0.3 * (np.log(prices) - 3.4)
+        logits = np.log(shop.ctr) + taste + price_effect(prices, discounts)
         worths = prices if shop.revenue else np.ones(arms.shape)
         amounts = worths * random.lognormal(-0.125, 0.5, arms.shape) if shop.revenue else worths
         order = np.argsort(-score, axis=1)
         in_order = partial(np.take_along_axis, indices=order, axis=1)
         contexts = [
-            {"device": _DEVICES[device], "geo": {"country": f"n{country}"}, "age": age}
+            {"device": DEVICES[device], "geo": {"country": f"n{country}"}, "age": age}
             for device, country, age in zip(devices, self._country[users], ages.tolist(), strict=True)
         ]
         features = {"score": score.round(3), "price": prices.round(2), "discount": discounts}

@@ -43,7 +43,9 @@ class VowpalShop:
         columns = (values.tolist() for values in (fields["arms"], *features.values()))
         for user, context, arms, *numbers in zip(fields["users"], fields["contexts"], *columns, strict=True):
             shared = f"shared |u {_text(context)} |v {user}"
-            lines = [line % row for row in zip(map(self._arms.__getitem__, arms), *numbers, places, strict=True)]
+            lines = [
+                line % row for row in zip(map(self._arms.__getitem__, arms), *numbers, places, strict=True)
+            ]
             chances = dict(self._workspace.predict_one(list(map(self._parse, [shared, *lines]))))
             for slot in range(self._slots):
                 (pick,) = self._random.choices(list(chances), [chance + 1e-9 for chance in chances.values()])

@@ -28,7 +28,17 @@ class Side(ExitStack):
     """`peer` names a function of `stream_peers`; without one, real workers run. `sections` are settings."""
 
     def __init__(
-        self, address, peer=None, *, workers=1, partitions=12, arms=20, slots=1, events=None, **sections
+        self,
+        address,
+        peer=None,
+        *,
+        workers=1,
+        partitions=12,
+        arms=20,
+        slots=1,
+        events=None,
+        traffic=Simulated,
+        **sections,
     ):
         super().__init__()
         folder = self.enter_context(tempfile.TemporaryDirectory())
@@ -37,7 +47,7 @@ class Side(ExitStack):
         )
         settings = self.deployment.settings
         self.events = events or site_events(settings, Site(live=arms, slots=slots, lifetime=math.inf), seed=1)
-        self.load = self.enter_context(loading(settings.kafka, Simulated(self.events), self._check))
+        self.load = self.enter_context(loading(settings.kafka, traffic(self.events), self._check))
         if peer:
             python = sys.executable if peer == "bare" else peers.python()
             command = [python, "-m", "benchmarks.stream_peers", peer, address]

@@ -1,9 +1,11 @@
 """Reads a team's own topic as if it held native records."""
 
 import time
+from bisect import bisect
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
+from itertools import accumulate
 
 import msgspec
 import numpy as np
@@ -14,7 +16,7 @@ from banditstream.formats.mapping.mapper import Mapper
 from banditstream.formats.records import Origin, Records, joined
 from banditstream.kafka.places import Places
 from banditstream.kafka.ports import Reader
-from banditstream.kafka.registry import Registry, frame_of
+from banditstream.kafka.registry import FRAME, Registry, frame_of
 from banditstream.settings.inputs import INPUT_ROLES
 from banditstream.settings.sections import Role, Settings
 
@@ -40,8 +42,9 @@ class Translator:
         """Whether the schemas of these records are known."""
         if self.registry is None:
             return True
-        framed = [records.key(row) if each is None else each for row, each in enumerate(records.values)]
-        return self.registry.has(set(filter(None, map(frame_of, framed))), wait_s)
+        framed = (records.key(row) if each is None else each for row, each in enumerate(records.values))
+        starts = {each[: FRAME + 1] for each in framed if each}
+        return self.registry.has(set(filter(None, map(frame_of, starts))), wait_s)
 
     def translate(self, records: Records) -> Records:
         """They must be ready. One that cannot be mapped has an empty value, and the cause in its origin."""
@@ -59,18 +62,18 @@ class Translator:
         elif self._telltales and not self._reports:
             values = _holding(values, [*self._telltales, b"\\"])
         rows, mapped, causes = self.mapper.map(values, causes if self._reports else None)
-        order = np.array([*rows, *native], np.int64)
-        natives = [*mapped, *native.values()]
+        natives: list[bytes | None] = [*mapped, *native.values()]
         if native:
-            natives = [natives[at] for at in order.argsort(kind="stable").tolist()]
-            order.sort()
-        rows = order.tolist()
-        partitions, locate, fields = records.partitions.tolist(), self._places.locate, self.mapper.fields
+            rows += native
+            natives = [natives[at] for at in np.argsort(rows, kind="stable").tolist()]
+            rows.sort()
+        order = np.fromiter(rows, np.int64, len(rows))
+        locate, fields = self._places.locate, self.mapper.fields
 
         def origin(at: int) -> Origin:
             row = rows[at]
-            place = locate(self._role, partitions[row])
-            if partitions[row] < first:
+            place = locate(self._role, partition := records.partitions.item(row))
+            if partition < first:
                 return Origin(*place)
             return Origin(*place, records.values[row], fields, causes.get(row, ""))
 
@@ -124,13 +127,14 @@ def translators(settings: Settings, places: Places) -> dict[Role, Translator]:
 
 
 def _holding(values: list[bytes | None], texts: list[bytes]) -> list[bytes | None]:
-    """With None for each value that holds none of these texts."""
+    """With None for most of the values that hold none of these texts. One search serves them all."""
     found: list[bytes | None] = [None] * len(values)
+    present = [value or b"" for value in values]
+    whole, ends = b"".join(present), list(accumulate(map(len, present)))
     for text in texts:
-        found = [
-            value if value and value.find(text) >= 0 else old
-            for value, old in zip(values, found, strict=True)
-        ]
+        at = 0
+        while (at := whole.find(text, at)) >= 0 and (row := bisect(ends, at)) < len(ends):
+            found[row], at = values[row], ends[row]
     return found
 
 

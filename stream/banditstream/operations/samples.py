@@ -210,9 +210,10 @@ class Samples:
         shown_at = dict(zip((str(visit.id) for visit in self._visits), self._visit_ts.tolist(), strict=True))
         pairs = zip(self._clicks.ids(), self._clicks.ts.tolist(), strict=True)
         delays = np.array([ts - shown_at[name] for name, ts in pairs if name in shown_at])
+        reach_ms = join.window_ms + self._settings.rewards.attribution_ms
         for count, what in (
             (np.sum(delays < -SKEW_MS), "before their impressions: synchronise their producers' clocks"),
-            (np.sum(delays > 1000 * join.window_s), "after their windows: raise join.window_s"),
+            (np.sum(delays > reach_ms), "after their windows: raise join.window_s"),
         ):
             if count > 0.05 * len(delays):
                 found.append(f"{count:,} of {len(delays):,} clicks are dated {what}")

@@ -5,15 +5,17 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Raw, inspect
+import numpy as np
+from msgspec import Meta, Raw, inspect
 
 from banditstream.errors import SettingsError
 from banditstream.formats.events import EARLIEST_MS, Time
 from banditstream.formats.mapping.paths import (
     NULL,
+    UNREADABLE,
     Batch,
     Column,
     Path,
@@ -32,6 +34,8 @@ _NUMBERS = {inspect.IntType, inspect.FloatType}
 _SCALARS = {*_NUMBERS, inspect.StrType, inspect.BoolType}
 _TIME, _ANY = inspect.type_info(Time | None), inspect.AnyType()
 _EARLIEST_S = EARLIEST_MS // 1000
+_zoned = msgspec.json.Decoder(Annotated[datetime, Meta(tz=True)]).decode
+_milliseconds = msgspec.json.Decoder(Annotated[int, Meta(ge=EARLIEST_MS, lt=1000 * EARLIEST_MS)]).decode
 
 
 def field_types(kind: inspect.Type) -> dict[str, inspect.Type]:
@@ -125,7 +129,7 @@ class Compiler:
             choices = [self._value(each, forms) for each in (spec if isinstance(spec, list) else [spec])]
             rule = choices[0] if len(choices) == 1 else _first_present(choices)
             if kind == _TIME:
-                return lambda batch, scope: list(map(_epoch_ms, decoded(rule(batch, scope))))
+                return lambda batch, scope: _times(rule(batch, scope))
             return _without_blanks(rule) if forms <= _SCALARS else rule
         if forms == {inspect.BoolType}:
             return self.test(spec)
@@ -199,6 +203,16 @@ def _without_blanks(rule: Rule) -> Rule:
         return [NULL if value == _EMPTY else value for value in column] if _EMPTY in column else column
 
     return run
+
+
+def _times(column: Column) -> Column:
+    """As `_epoch_ms`, but quicker where all are RFC 3339 or all are milliseconds."""
+    with suppress(*UNREADABLE):
+        seconds = np.fromiter(map(datetime.timestamp, map(_zoned, column)), np.float64, len(column))
+        return list(np.rint(1000 * seconds).astype(np.int64).tolist())
+    with suppress(*UNREADABLE):
+        return list(map(_milliseconds, column))
+    return list(map(_epoch_ms, decoded(column)))
 
 
 def _epoch_ms(value: Any) -> Any:

@@ -29,6 +29,16 @@ def starts_of(counts: Ints | Sequence[int]) -> Ints:
     return starts
 
 
+def distinct(numbers: Ints) -> tuple[Ints, Ints]:
+    """The distinct ones, ascending, and the place of each among them. None may be negative."""
+    if numbers.max(initial=0) > 8 * len(numbers):
+        return np.unique(numbers, return_inverse=True)
+    places = np.bincount(numbers)  # while they are small, counting is several times quicker than sorting
+    found = np.flatnonzero(places)
+    places[found] = np.arange(len(found))
+    return found, places[numbers]
+
+
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each label that occurs, with its rows in order. Labels are from 0 to 65,535."""
     counts = np.bincount(labels)

@@ -1,8 +1,17 @@
+from contextlib import suppress
+from operator import attrgetter
+
 import numpy as np
+import orjson
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from banditstream.arrays import distinct
 from banditstream.engine.joining.index import Index
+from banditstream.errors import InputError
+from banditstream.formats.events import Decoded, Impression, decode
+from banditstream.formats.records import unkeyed
 from banditstream.formats.text import hash_ids, json_column
 
 
@@ -31,3 +40,22 @@ def test_the_index_behaves_like_a_dictionary(seed, head):
         for partition in range(3):
             found = index.find(everyone, partition, head).tolist()
             assert found == [naive.get((id, partition), -1) for id in range(1500)]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 20) | st.integers(0, 2**40)))
+def test_distinct_numbers_are_those_of_numpy(numbers):
+    numbers = np.array(numbers, np.int64)
+    assert all(map(np.array_equal, distinct(numbers), np.unique(numbers, return_inverse=True), strict=True))
+
+
+@pytest.mark.parametrize("more", [{}, {"slots": 2}, {"theirs": 1}, {"user": "u" * 257}, {"id": ""}])
+def test_a_batch_is_decoded_as_its_events_are_alone(more):
+    values = [orjson.dumps({"id": 1, "ts": 10**12, "context": [1.5]} | each) for each in ({}, more)]
+    batch, alone = Decoded(Impression, unkeyed("", values), 10**12), []
+    for value in values:
+        with suppress(InputError):
+            alone.append(decode(Impression, value))
+    fields = attrgetter(*Impression.__struct_fields__)
+    assert list(map(fields, batch.events)) == list(map(fields, alone))
+    assert batch.detailed == (batch.events if more else [])

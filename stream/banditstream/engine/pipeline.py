@@ -210,7 +210,7 @@ class Engine:
         if not batch.events:
             return None
         stale = now_ms - batch.arrived_ms[batch.rows] > 1000 * self.settings.join.max_decision_delay_s
-        table = marked(self._table(decider, visits, stale), batch.events)
+        table = marked(self._table(decider, visits, stale), batch.detailed)
         table.numbers[:, DECIDED], table.numbers[:, SEQ] = now_ms, seqs[seqs >= 0]
         return table
 

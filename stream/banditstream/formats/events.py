@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from typing import Annotated, Any, Literal
@@ -174,6 +175,18 @@ class _ShallowImpression(Impression, gc=False):
     context: _Shallow | None = None
 
 
+_BARE = {"id": Id, "ts": Time | None, "user": Impression.__annotations__["user"], "context": _Shallow | None}
+# Reads as an impression whose other fields are None, and is decoded in two thirds of the time.
+_BareImpression = msgspec.defstruct(
+    "Impression",
+    [(name, kind) if name == "id" else (name, kind, None) for name, kind in _BARE.items()],
+    namespace={name: None for name in Impression.__struct_fields__ if name not in _BARE},
+    forbid_unknown_fields=True,
+    omit_defaults=True,
+    gc=False,
+)
+
+
 class _ShallowArm(Arm, gc=False):
     features: _Shallow | None = None
 
@@ -184,7 +197,7 @@ def _decoder(kind: type) -> Any:
 
 
 # Most events fit these, whose types bound the nesting at no cost. The others are decoded one by one.
-_QUICK: dict[type, type] = {Impression: _ShallowImpression, Arm: _ShallowArm}
+_QUICK: dict[type, list[type]] = {Impression: [_BareImpression, _ShallowImpression], Arm: [_ShallowArm]}
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NOT_FINITE = re.compile(rb'"(\w{1,64})"\s*:[^":]{0,65536}?\b(NaN|Infinity)\b')
 
@@ -269,6 +282,11 @@ class Decoded[Event: (Impression, Click, Arm)]:
     def partitions(self) -> Ints:
         return self.records.partitions[self.rows]
 
+    @property
+    def detailed(self) -> list[Event]:
+        """The events, or none if they are known to have no field but `id`, `user`, `ts` and `context`."""
+        return [] if self.events and type(self.events[0]) is _BareImpression else self.events
+
     def ids(self) -> list[str]:
         return [str(event.id) for event in self.events]
 
@@ -286,13 +304,13 @@ class Decoded[Event: (Impression, Click, Arm)]:
 
     def _decode(self, kind: type[Event]) -> list[Event]:
         values: Sequence[Any] = self.records.values
-        try:
+        with suppress(TypeError):  # a value is None
             if (largest := max(map(len, values), default=0)) <= MAX_EVENT_BYTES:
                 self.largest = largest
-                return list(map(_decoder(_QUICK.get(kind, kind)), values))
-        except (TypeError, *_UNREADABLE):
-            pass  # go through them one by one, to name each cause
-        events, rows = [], []
+                for quick in _QUICK.get(kind, [kind]):
+                    with suppress(*_UNREADABLE):
+                        return list(map(_decoder(quick), values))
+        events, rows = [], []  # one by one, to name each cause
         for row, value in enumerate(values):
             try:
                 events.append(decode(kind, value))
@@ -305,7 +323,7 @@ class Decoded[Event: (Impression, Click, Arm)]:
     def _read_times(self, now_ms: int) -> None:
         times = [event.ts for event in self.events]
         try:
-            self.ts = np.array(times, np.int64)
+            self.ts = np.fromiter(times, np.int64, len(times))
         except TypeError, ValueError, OverflowError:
             self.ts[:] = 0
         causes = {}

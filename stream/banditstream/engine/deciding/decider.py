@@ -109,7 +109,7 @@ class Decider:
         users, buckets = self._users_and_buckets(events)
         slots = np.ones(len(events), np.int64)
         shadows = []
-        for at in [at for at, event in enumerate(events) if event.slots or event.shown]:
+        for at in [at for at, event in enumerate(visits.batch.detailed) if event.slots or event.shown]:
             event = events[at]
             slots[at] = (
                 rules.slots_to_choose(event) if event.slots or not event.shown else len(event.shown.arms)

@@ -5,7 +5,7 @@ from itertools import chain
 import numpy as np
 import structlog
 
-from banditstream.arrays import Ints, starts_of
+from banditstream.arrays import Ints, distinct, starts_of
 from banditstream.engine.codec import notes_column
 from banditstream.engine.deciding.scorer import Chosen, Offer
 from banditstream.engine.deciding.visits import Visits
@@ -35,7 +35,7 @@ class ExactVisits(Visits):
 
     def _find(self, pool: Pool) -> list[int]:
         self.candidates, self.unknown = {}, 0
-        for at in [at for at, event in enumerate(self.batch.events) if event.candidates is not None]:
+        for at in [at for at, event in enumerate(self.batch.detailed) if event.candidates is not None]:
             listed = self.batch.events[at].candidates or []
             if Candidate in map(type, listed):
                 self.described |= any(isinstance(each, Candidate) and each.features for each in listed)
@@ -105,8 +105,8 @@ class ExactScorer:
             ),
         )
         starts, arms, propensities = self._chooser.decide(requests)
-        distinct, which = np.unique(arms, return_inverse=True)
-        return Chosen(starts, [pool.ids[position] for position in distinct.tolist()], which, propensities)
+        shown, which = distinct(arms)
+        return Chosen(starts, [pool.ids[position] for position in shown.tolist()], which, propensities)
 
     def notes(self, visits: ExactVisits, shown: Chosen) -> Text:
         events, plain = visits.batch.events, self._encoder.plain

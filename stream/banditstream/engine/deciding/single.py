@@ -31,7 +31,7 @@ class _Alone:
     """Stands for a batch, where a dead letter is an error."""
 
     def __init__(self, event: AnyRequest) -> None:
-        self.events = [event]
+        self.events = self.detailed = [event]
 
     def reject(self, causes: Mapping[int, str]) -> None:
         raise InputError(causes[0])

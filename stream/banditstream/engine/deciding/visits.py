@@ -26,13 +26,13 @@ class Visits(ABC):
         self.unknown = 0
         self.placement = ""
         # Those that exclude or pin, by identity, each with the candidates that it came with.
-        self.ruled = {id(e): e.candidates for e in batch.events if e.exclude or e.pin}
+        self.ruled = {id(e): e.candidates for e in batch.detailed if e.exclude or e.pin}
         self._looked_in: tuple[Pool, int] | None = None
 
     @property
     def logged(self) -> list[int]:
         """The rows that have been decided already."""
-        return [] if self.afresh else [at for at, event in enumerate(self.batch.events) if event.chosen]
+        return [] if self.afresh else [at for at, event in enumerate(self.batch.detailed) if event.chosen]
 
     def find_candidates(self, pool: Pool) -> None:
         if (pool, pool.edits) != self._looked_in:

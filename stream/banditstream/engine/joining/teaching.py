@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import asdict
 
-from banditstream.arrays import Floats
+from banditstream.arrays import Floats, distinct
 from banditstream.engine.decisions import DECIDED, EXCLUDING, FLAGS, TS, Decisions
 from banditstream.engine.joining.examples import Examiner
 from banditstream.engine.names import Names
@@ -58,7 +58,7 @@ def _pieces(
         piece = table.between(first, min(first + step, table.size))
         sizes = np.diff(piece.starts)
         slots = np.arange(len(piece.arms)) - np.repeat(piece.starts[:-1], sizes)
-        codes, places = np.unique(piece.arms << 8 | slots, return_inverse=True)
+        codes, places = distinct(piece.arms << 8 | slots)
         cells = [(names.ids[code >> 8], code & 0xFF) for code in codes.tolist()]
         room = STOCK_BYTES // 2 - 1000 - 12 * (len(places) - piece.size)
         if _ID_BYTES * len(cells) > room and sum(len(arm.encode()) + 6 for arm, _ in cells) > room:

@@ -67,7 +67,7 @@ class Arrivals[Event: (Impression, Click, Arm)](Decoded[Event]):
 
     def by_placement(self: Arrivals[Impression]) -> list[tuple[str, Arrivals[Impression]]]:
         """The first part also has what was rejected so far."""
-        names = [event.placement for event in self.events]
+        names = [event.placement for event in self.detailed]
         if len(set(names)) <= 1:
             return [(names[0] or "" if names else "", self)]
         rows: dict[str, list[int]] = {}

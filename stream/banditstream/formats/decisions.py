@@ -54,7 +54,7 @@ class Decision(msgspec.Struct, gc=False, kw_only=True):
     excluded: str | None = None
 
 
-def part_of_decision(*names: str, raw: tuple[str, ...] = ()) -> Any:
+def part_of_decision(*names: str, raw: tuple[str, ...] = (), frozen: bool = False) -> Any:
     """A struct type with only these fields of `Decision`. Decoding it skips the others, which is faster.
 
     The `raw` fields come last, as undecoded JSON: for values that most records of a batch share.
@@ -62,7 +62,7 @@ def part_of_decision(*names: str, raw: tuple[str, ...] = ()) -> Any:
     fields = {field.name: field for field in msgspec.structs.fields(Decision)}
     wanted = [(name, fields[name].type, fields[name].default) for name in names]
     wanted += [(fields[name].name, msgspec.Raw, msgspec.Raw(b"null")) for name in raw]
-    return msgspec.defstruct("Decision", wanted, kw_only=True, gc=False)
+    return msgspec.defstruct("Decision", wanted, kw_only=True, frozen=frozen, gc=False)
 
 
 def candidate_ids(candidates: Iterable[int | str | dict[str, Any]] | None) -> _Ids:

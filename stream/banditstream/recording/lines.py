@@ -110,13 +110,13 @@ def read_lines(path: Path) -> Iterator[Lines]:
     """The lines that are not blank, in the file's order. A time may be `UNUSABLE` or `UNDATED`."""
     first_line = 1
     with open_bytes(path) as file:
-        while block := file.read(_BLOCK_BYTES):
+        while block := bytearray(file.read(_BLOCK_BYTES)):
             block += file.readline(_LINE_BYTES)
             if not block.endswith(b"\n"):
                 while (rest := file.readline(_LINE_BYTES)) and not rest.endswith(b"\n"):
                     pass
                 block += b"\n"
-            data = np.frombuffer(bytearray(block), np.uint8)
+            data = np.frombuffer(block, np.uint8)
             starts = np.concatenate([[0], np.flatnonzero(data == _NEWLINE) + 1])
             yield _label(Text(data, starts), first_line)
             first_line += len(starts) - 1

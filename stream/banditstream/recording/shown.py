@@ -1,7 +1,6 @@
 """Makes replayed windows follow the decisions in a recording: what readers really saw."""
 
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, count
 from typing import Any
 
 import msgspec
@@ -42,10 +41,9 @@ from banditstream.recording.lines import concat as concat_lines
 from banditstream.recording.timeline import NEVER, Cursor, Timeline
 
 _BUCKET_NUMBERS: dict[str | None, int] = {None: -1} | {name: number for number, name in enumerate(BUCKETS)}
-_FOLLOWED = "arms", "propensities", "bucket", "stale", "split", "pool", "pool_size", "v"
-_decode = msgspec.json.Decoder(part_of_decision(*_FOLLOWED)).decode
+_FOLLOWED = "bucket", "arms", "propensities", "stale", "v", "split", "pool", "pool_size"
+_decode = msgspec.json.Decoder(part_of_decision(*_FOLLOWED, frozen=True)).decode
 _decode_notes = msgspec.json.Decoder(part_of_decision("would_choose")).decode
-_followed = attrgetter(*_FOLLOWED)
 
 
 class RecordedDecisions:
@@ -118,19 +116,20 @@ class RecordedDecisions:
             records = [_decoded_or_cause(value) for value in values]
         for row in np.flatnonzero(lines.ts == UNUSABLE).tolist():
             records[row] = _unusable_cause(values[row]) or records[row]
-        keys = [each if type(each) is str else _followed(each) for each in records]
+        firsts: dict[Any, int] = {}  # the first line of each distinct record
+        alike = np.fromiter(map(firsts.setdefault, records, count()), np.int64, len(records))
         recorded: list[Any] = []
-        kinds = {}
-        for key, record in dict(zip(keys, records, strict=True)).items():
+        kinds = np.full(len(records), -1)
+        for record, first in firsts.items():
             if cause := record if isinstance(record, str) else _fault(record):
-                kinds[key], causes[key] = -1, cause
+                causes[first] = cause
             else:
-                kinds[key] = len(recorded)
+                kinds[first] = len(recorded)
                 recorded.append(record)
-        which = np.fromiter(map(kinds.__getitem__, keys), np.int64, len(keys))
+        which = kinds[alike]
         if causes:
             source, rows = lines.records("decisions"), np.flatnonzero(which < 0).tolist()
-            self.rejected += [Rejected.at(source, row, causes[keys[row]]) for row in rows]
+            self.rejected += [Rejected.at(source, row, causes[alike.item(row)]) for row in rows]
             self._unreadable += len(rows)
         return recorded, which
 

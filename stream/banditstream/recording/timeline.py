@@ -79,7 +79,8 @@ class Timeline:
     def _load(self, page: _Page) -> Lines:
         numbers = 4 * page.size + 1
         self._spill.seek(page.position)
-        stored = np.frombuffer(bytearray(self._spill.read(8 * numbers + page.data_bytes)), np.uint8)
+        stored = np.empty(8 * numbers + page.data_bytes, np.uint8)
+        self._spill.readinto(stored.data)  # type: ignore[attr-defined]
         labels, starts = np.split(stored[: 8 * numbers].view(np.int64), [3 * page.size])
         return Lines(Text(stored[8 * numbers :], starts), labels.reshape(-1, 3))
 

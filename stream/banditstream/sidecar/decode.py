@@ -93,7 +93,7 @@ class Decoder(NamedTuple):
             return []
         if not all(values):
             raise InputError("the value is null or empty")
-        kind = _SHADOW if b'"would_choose"' in values[0] else kind
+        kind = _SHADOW if b'"shadow"' in values[0] else kind
         fields = _fields(map(_DECODERS[kind], values), kind)
         if "would_choose" not in fields and "shadow" in set(fields["bucket"]):
             fields = _fields(map(_DECODERS[_SHADOW], values), _SHADOW)

@@ -21,7 +21,7 @@ from tests.worker.fake_log import Log
 WINDOW_S, GRACE_S = 2.0, 0.5
 PLAIN = {"context_dim": 2, "arm_dim": 2, "alpha": 1.0, "ridge": 0.7, "shared_ridge": 1.3}
 SCHEMA = {"age": {"type": "number", "missing": "center"}, "new": {"type": "boolean"}}
-EVENTS, ATTRIBUTION_S = {"click": 1, "cart": 3, "purchase": "revenue", "refund": "-revenue"}, 6.0
+EVENTS, ATTRIBUTION_S = {"click": 1, "cart": 3, "purchase": "revenue", "refund": "-revenue"}, 20.0
 
 
 class Simulation:
@@ -48,7 +48,7 @@ class Simulation:
             tree["join"]["max_decision_delay_s"] = float("inf")
         if "rewards" in options:
             tree["rewards"] = {"events": EVENTS, "attribution_s": ATTRIBUTION_S}
-        if "placements" in options:  # and one that no setting lists
+        if "placements" in options:  # and two that no setting lists, of which one has its own arms
             tree["placements"] = {"banner": {"buckets": {"holdout": 0.4}}}
         self.settings = parse_settings(tree)
         self.cluster = cluster = Cluster(self.settings, partitions, seed)
@@ -58,8 +58,9 @@ class Simulation:
             cluster.logs["clicks"].append(Log())
             cluster.partitioners |= dict.fromkeys(_INPUTS, lambda key: self.random.randrange(60))
         self.pool, self._sent, self._numbers = [], [], itertools.count()
-        for _ in range(4):
-            self.add_arm()
+        self.pools = {None: self.pool} | ({"shelf": []} if "placements" in options else {})
+        for placement in [*self.pools] * 4:
+            self.add_arm(placement)
 
     # Workers
 
@@ -103,7 +104,7 @@ class Simulation:
     def drain(self):
         """Stop the faults, and run until every impression is read and every window is closed."""
         self.cluster.faults = 0
-        self.run(WINDOW_S + 1 + 2 * ATTRIBUTION_S * ("rewards" in self.options))
+        self.run(WINDOW_S + 1 + 1.5 * ATTRIBUTION_S * ("rewards" in self.options))
         for _ in range(200):
             self.run(1)
             logs, offsets = self.cluster.logs, self.cluster.offsets
@@ -175,18 +176,19 @@ class Simulation:
     def send(self, role, event):
         self.cluster.produce(role, str(event.get("id", event.get("user"))), orjson.dumps(event))
 
-    def add_arm(self):
+    def add_arm(self, placement=None):
         arm = {"id": f"a{next(self._numbers)}", "features": [self.random.random(), self.random.random()]}
-        if len(self.pool) > 3 and self.random.random() < 0.2:
+        if len(pool := self.pools[placement]) > 3 and self.random.random() < 0.2:
             arm["expires"] = int(1000 * (self.cluster.now + self.random.uniform(0, 3)))
         else:
-            self.pool.append(arm["id"])
-        self.send("arms", arm)
+            pool.append(arm["id"])
+        self.send("arms", arm | {"placement": placement})
 
     def replace_arm(self):
-        self.add_arm()
-        if len(self.pool) > 4:
-            self.send("arms", {"id": self.pool.pop(self.random.randrange(1, 4)), "retired": True})
+        self.add_arm(placement := self.random.choice([*self.pools]) if len(self.pools) > 1 else None)
+        if len(pool := self.pools[placement]) > 4:
+            retired = pool.pop(self.random.randrange(1, 4))
+            self.send("arms", {"id": retired, "retired": True, "placement": placement})
 
     def traffic(self, seconds, every_s=0.5, visits=6, churn=0.3):
         for step in range(int(seconds / every_s)):
@@ -213,12 +215,13 @@ class Simulation:
             event["id"] = self._sent.pop(0)["id"]
         event["context"] = {"age": draw(), "new": draw() < 0.5} if "named" in self.options else [1.0, draw()]
         if "placements" in self.options and draw() < 0.8:
-            event["placement"] = self.random.choice(["banner", "carousel"])
+            event["placement"] = self.random.choice(["banner", "carousel", "shelf"])
+        pool = self.pools.get(event.get("placement"), self.pools[None])
         if draw() < 0.1:
-            event["candidates"] = [*self.pool[:2], "unknown"]
+            event["candidates"] = [*pool[:2], "unknown"]
         if "wide" in self.options:
             event["context"] = {"age": draw(), "geo": {"city": self.random.choice(["Oslo", "Bergen"])}}
-            listed = [self.random.choice(self.pool), "unknown", "a0", "a4", f"new{self.random.randrange(3)}"]
+            listed = [self.random.choice(pool), "unknown", "a0", "a4", f"new{self.random.randrange(3)}"]
             if draw() < 0.7:
                 event["candidates"] = listed[:2] + [
                     {"id": arm, "features": {"score": draw()}} for arm in listed[2:]
@@ -226,10 +229,10 @@ class Simulation:
         if "slates" in self.options and draw() < 0.5:
             event["slots"] = 2
         elif "shadow" in self.options and draw() < 0.3:
-            event["shown"] = {"arms": [self.random.choice(self.pool)]}
+            event["shown"] = {"arms": [self.random.choice(pool)]}
         extras = []
         if "logged" in self.options and "shown" not in event and draw() < 0.7:
-            extras = self._log(event, lead_s)
+            extras = self._log(event, pool, lead_s)
         cluster.later(lead_s, partial(self.send, "impressions", event))
         cluster.later(lead_s, partial(self._sent.append, event))
         while draw() < 0.4:
@@ -239,7 +242,7 @@ class Simulation:
                     {},
                     {},
                     {"reward": draw()},
-                    {"arm": self.random.choice(self.pool)},
+                    {"arm": self.random.choice(pool)},
                     {"shown": False},
                     *extras,
                 ]
@@ -247,12 +250,12 @@ class Simulation:
             click = {"id": event["id"], "ts": event["ts"] + int(1000 * delay_s), **extra}
             cluster.later(delay_s + draw() * GRACE_S * 0.9, partial(self.send, "clicks", click))
         while rewards and draw() < 0.6:
-            self._shop(event)
+            self._shop(event, pool)
 
-    def _shop(self, event):
+    def _shop(self, event, pool):
         """An event, by id or by user, that may be past the attribution. Some are repeated or refunded."""
         draw, choice = self.random.random, self.random.choice
-        arm = choice(event.get("chosen", {}).get("arms", self.pool))
+        arm = choice(event.get("chosen", {}).get("arms", pool))
         whose = choice(
             [{"id": event["id"]}, {"id": event["id"], "arm": arm}, *[{"user": event["user"], "arm": arm}] * 2]
         )
@@ -270,11 +273,11 @@ class Simulation:
             self.cluster.later(delay_s + draw() * GRACE_S * 0.9, partial(self.send, "clicks", click))
             delay_s += 2 * draw()
 
-    def _log(self, event, lead_s):
+    def _log(self, event, pool, lead_s):
         """Decide as a client would, and now and then as a second one too. Returns what a click may say."""
 
         def chosen():
-            arms = self.random.sample(self.pool, event.get("slots", 1))
+            arms = self.random.sample(pool, event.get("slots", 1))
             fields = {"arms": arms, "propensities": [0.5] * len(arms), "bucket": "learn"}
             fields |= {"split": [0.2, 0.7, 0.1, 0.0], "pool": 1, "pool_size": 4, "model": 0}
             return fields | ({"arm_features": dict.fromkeys(arms)} if "wide" in self.options else {})
@@ -353,7 +356,9 @@ def run_schedule(seed, seconds=12, wide=False, rewards=False):
     """One random schedule. Returns what happened in it."""
     options = [name for at, name in enumerate(OPTIONS) if seed * 2654435761 >> 8 + 2 * at & 3 == 0]
     options = [name for name in options if name != "named"] + ["wide"] if wide else options
-    options = [name for name in options if name != "little memory"] + ["rewards"] if rewards else options
+    if rewards:  # few decisions are stale, since those take no late events
+        options = [name for name in options if name != "little memory"] + ["rewards"]
+        options += ["no staleness"] * (seed % 5 > 0) + ["placements"] * (seed % 7 < 3)
     simulation = Simulation(seed, partitions=1 + seed % 3, options=options)
     cluster = simulation.cluster
     cluster.faults = simulation.random.choice([0.5, 2, 4])

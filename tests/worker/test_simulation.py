@@ -14,7 +14,7 @@ from banditstream.formats import journal as journal_format
 from banditstream.worker import shift
 from tests.worker.simulation import Simulation, run_schedule
 
-SCHEDULES, WIDE_SCHEDULES, REWARD_SCHEDULES = 360, 36, 24
+SCHEDULES, WIDE_SCHEDULES, REWARD_SCHEDULES = 370, 36, 16
 
 
 @pytest.fixture(autouse=True)

@@ -91,6 +91,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Open windows fill join.max_memory_mb on {{ $labels.instance }}, so some teach nothing."
+      - alert: BanditLedgerOverflow
+        expr: increase(banditstream_worker_ledger_overflow_total[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Clicked slots fill rewards.max_memory_mb on {{ $labels.instance }}, so late events are missed."
       - alert: BanditClicksBehind
         expr: banditstream_worker_clicks_behind_seconds > 300
         for: 5m

@@ -40,6 +40,7 @@ COUNTERS = {
     "clicks_without_arm": "Clicks on a slate that named no arm",
     "clicks_unknown_event": "Events of a type that [rewards] does not name",
     "clicks_by_user": "Events that named a user and an arm, and no impression",
+    "clicks_unattributed": "Those of them for which that user had no click on that arm",
     "clicks_refused": "Events past the most that one decision, or one user and arm, may have",
     "corrections": "Corrections of outcomes committed",
     "ledger_overflow": "Clicks forgotten early because rewards.max_memory_mb was reached",

@@ -189,7 +189,7 @@ class Attribution:
         if (value := self.ledger.values.get(key)) is None:
             self.ledger.date(key, time_ms)
             return Shopper([], [])
-        counts["clicks_orphan"] += shoppers.forget(shopper := decode_shopper(value), self.final_ms)
+        counts["clicks_unattributed"] += shoppers.forget(shopper := decode_shopper(value), self.final_ms)
         return shopper
 
     def _send(self, key: bytes, shopper: Shopper, credits: Sequence[Credit]) -> None:
@@ -258,7 +258,7 @@ class Attribution:
                 self.ledger.date(key, latest_ms)
                 continue
             else:
-                counts["clicks_orphan"] += shoppers.forget(shopper, _NEVER)
+                counts["clicks_unattributed"] += shoppers.forget(shopper, _NEVER)
                 self.ledger.delete(key)
             counts["ledger_overflow"] += time_ms >= final_ms
 

@@ -21,7 +21,7 @@ def latest_ms(shopper: Shopper) -> int:
 
 def forget(shopper: Shopper, final_ms: int) -> int:
     """Drop what is older than this and concerns nothing newer. Returns how many events found no click."""
-    orphans = sum(each.arrived_ms < final_ms and each.place is None for each in shopper.errands)
+    unplaced = sum(each.arrived_ms < final_ms and each.place is None for each in shopper.errands)
     shopper.errands = [each for each in shopper.errands if each.arrived_ms >= final_ms]
     used, recent = {each.place for each in shopper.errands}, shopper.touches[-MAX_TOUCHES:]
     shopper.touches = [
@@ -29,7 +29,7 @@ def forget(shopper: Shopper, final_ms: int) -> int:
         for each in shopper.touches
         if each.place in used or (each.decided_ms >= final_ms and each in recent)
     ]
-    return orphans
+    return unplaced
 
 
 def touch(shopper: Shopper, new: Touch) -> Credits:

@@ -1,7 +1,7 @@
 """Files of lines, plain or gzip, read in bounded memory."""
 
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -29,6 +29,14 @@ def whole_lines(path: Path) -> Iterator[memoryview]:
                 return
             yield view[:end]
             buffer[:kept] = buffer[end:size]
+
+
+def marks_in(paths: Sequence[Path], marks: Sequence[bytes]) -> set[bytes]:
+    """Those that stand anywhere in these files, found in one pass."""
+    found: set[bytes] = set()
+    for text in (bytes(block) for path in paths for block in whole_lines(path)):
+        found.update([mark for mark in marks if mark not in found and mark in text])
+    return found
 
 
 def json_lines[Record](

@@ -17,6 +17,7 @@ from banditstream.features.encoders import Named, stated_encoders
 from banditstream.features.forgiving import Forgiving
 from banditstream.features.survey import Survey
 from banditstream.files import plain_or_gzip
+from banditstream.formats.corrections import MARK
 from banditstream.formats.decisions import VERSION, Decision, candidate_ids, is_summed, part_of_decision
 from banditstream.offline.logs.arm_history import ArmHistory, Published
 from banditstream.offline.logs.batch import Batch, Original, Pools
@@ -31,7 +32,7 @@ from banditstream.offline.logs.encoding import (
 )
 from banditstream.offline.logs.log import CANDIDATES, Log, LogOptions, user_hashes
 from banditstream.offline.logs.offers import with_offers
-from banditstream.offline.logs.selection import Selection
+from banditstream.offline.logs.selection import FEATURES, Selection
 from banditstream.offline.logs.times import times_ms
 
 _PARTLY_KNOWN = "rows whose pool is only partly known (put arms.jsonl beside the outcomes)"
@@ -88,7 +89,7 @@ class OutcomesLog(Log):
         self._standing_oddities.update(history.oddities)
         self._catalogue = Catalogue(history.changes, self.arm_dim)
         self._numbered(self._catalogue.arms)
-        self._final = FinalRewards(self.paths, self._selection.takes)
+        self._final = FinalRewards(self.paths if MARK in self._selection.marks else (), self._selection.takes)
 
         stated = options.settings and options.settings.features.candidate
         self.candidate_schema = None if stated else self._candidates_schema()
@@ -101,8 +102,8 @@ class OutcomesLog(Log):
     def _candidates_schema(self) -> Schema | None:
         """None if no candidate has features."""
         survey, found = Survey(), False
-        for path in self.paths:
-            for _, choices in self._records(path, _Choice, having=b'"features"'):
+        for path in self.paths if FEATURES in self._selection.marks else ():
+            for _, choices in self._records(path, _Choice, having=FEATURES):
                 described = [(choice, offers) for choice in choices if (offers := _offers(choice))]
                 found |= bool(described)
                 values = (

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from banditstream.errors import InputError
+from banditstream.formats.corrections import MARK
 from banditstream.formats.decisions import Decision, part_of_decision
 from banditstream.offline.logs.corrections import is_outcome
-from banditstream.offline.logs.files import json_lines
+from banditstream.offline.logs.files import json_lines, marks_in
 
+PLACEMENT, FEATURES = b'"placement"', b'"features"'
 _Placed = part_of_decision("placement")
 
 
@@ -18,11 +20,14 @@ class Selection:
     """The `wanted` placement, else the default one, else the only one. All of a log that names none."""
 
     def __init__(self, paths: Sequence[Path], wanted: str) -> None:
+        self.marks = marks_in(paths, (PLACEMENT, FEATURES, MARK))  # a log pays only for what it has
+        self._only = is_outcome if MARK in self.marks else None
+
         def placements(having: bytes) -> Iterator[str]:
-            runs = (run for path in paths for _, run in json_lines(path, _Placed, having, is_outcome))
+            runs = (run for path in paths for _, run in json_lines(path, _Placed, having, self._only))
             return (each.placement or "" for run in runs for each in run)
 
-        counts = Counter(placements(b"")) if any(placements(b'"placement"')) else Counter()
+        counts = Counter(placements(b"") if PLACEMENT in self.marks and any(placements(PLACEMENT)) else ())
         self.placement = next(iter(counts)) if len(counts) == 1 and not wanted else wanted
         self._names = ", ".join(map(repr, sorted(filter(None, counts))[:10]))
         if counts and self.placement not in counts:
@@ -41,7 +46,7 @@ class Selection:
         self, path: Path, kind: Any, having: bytes = b""
     ) -> Iterator[tuple[list[int], list[Decision]]]:
         """Runs of outcomes with their lines. `kind` must have `placement`."""
-        for lines, records in json_lines(path, kind, having, is_outcome):
+        for lines, records in json_lines(path, kind, having, self._only):
             if self._others:
                 kept = list(map(self.takes, records))
                 lines, records = list(compress(lines, kept)), list(compress(records, kept))

@@ -73,7 +73,7 @@ def test_random_schedules_credit_every_event_once(monkeypatch):
         except Exception as error:
             raise AssertionError(f"the schedule with SEED={seed} failed") from error
     if "SEED" not in os.environ:
-        wanted = ("corrections", "credit/", "taken back", "fold", "forgot", "crash in commit", "fenced")
+        wanted = ("corrections", "credit/", "taken back", "fold", "forgot", "crash in produce", "fenced")
         assert [name for name in wanted if seen[name] < 5] == []
 
 

@@ -66,7 +66,10 @@ class Tenure:
         for knowledge in self._models.each.values():
             if not knowledge.kept or knowledge.kept[-1].time_ms + KEEP_EVERY_MS <= now_ms:
                 self._keep(knowledge, knowledge.cells, knowledge.lessons_next, now_ms, now_ms)
-                before_ms = self._reach(knowledge)[0].time_ms - KEEP_EVERY_MS - span_ms
+                # Under a backlog, the outcomes to come are as old as those learned so far.
+                oldest, kept = self._reach(knowledge)[0], (each.kept for each in self._models.each.values())
+                learned_ms = max(own[0].latest_ts for own in kept if own)
+                before_ms = min(oldest.time_ms, learned_ms) - KEEP_EVERY_MS - span_ms
                 knowledge.rules = [rule for rule in knowledge.rules if rule.until_ms >= before_ms]
 
     def _reach(self, knowledge: Knowledge) -> list[Kept]:

@@ -160,3 +160,18 @@ def test_replay_probabilities_match_how_often_arms_are_picked():
     np.testing.assert_allclose(out.logged_probabilities, 0.05)
     assert set(out.greedy_probabilities) == {0.5}
     assert not out.greedy_logged_probabilities.any()
+
+
+@pytest.mark.parametrize(("d", "m"), [(1, 1), (3, 3), (5, 4)])
+def test_a_few_candidates_of_a_large_pool_are_scored_as_the_paper_does_despite_repeats_and_strangers(d, m):
+    rng = np.random.default_rng(4)
+    model, paper = twins(rng, d, m, 40)
+    for arm in range(40, 1000):
+        model.add_arm(arm, np.zeros(m))
+    model.retire_arm(999)
+    for extra in ([], [999], ["nobody"], None) * 10:
+        x, reward, candidates = rng.normal(size=d), rng.random(), rng.choice(40, 11, replace=False).tolist()
+        arm = model.choose(x, candidates + (candidates * 100 if extra is None else extra))
+        assert arm == candidates[sum(paper.score(x))[candidates].argmax()]
+        model.learn(x, arm, reward)
+        paper.learn(x, arm, reward)

@@ -117,7 +117,7 @@ class LinUCB:
     def choose(self, context: Features, candidates: Iterable[Arm] | None = None) -> Arm:
         """The arm with the highest bound, among the live `candidates` if given. Ties are broken at random."""
         roster = self._ledger.roster if self._ledger.is_tidy else self._pool()
-        listed = _NOBODY if candidates is None else np.array(roster.candidates(candidates))
+        listed = _NOBODY if candidates is None else roster.offered(candidates)
         try:
             x = ascontiguousarray(context, _FLOAT)
             position = (
@@ -128,6 +128,8 @@ class LinUCB:
         except TypeError, ValueError, OverflowError:
             position = -1
         if position < 0:
+            if type(candidates) is list:
+                listed = np.array(roster.candidates(candidates))
             x = names.row("context", context, self.spec.context_dim, self.context_names)[0]
             position = self._choose(x[None], np.array([0, len(listed)]), listed)[0]
         return roster.ids[position]

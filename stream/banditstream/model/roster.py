@@ -20,6 +20,7 @@ from banditstream.model.checks import listed
 Arm = str | int
 # A dict finds arm 1 under True and 1.0 as well, so only these types may be looked up unchecked.
 ID_TYPES = frozenset({str, int, np.str_, np.int64, np.int32})
+_INT = np.dtype(np.int64)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,999}")
 _MASK = (
     "candidates must be arm ids, and these look like a mask; "
@@ -121,6 +122,15 @@ class Roster:
             with suppress(KeyError):
                 return np.fromiter(map(self.index.__getitem__, ids), np.int64, len(ids))
         return np.array([self.position(arm) for arm in ids], np.int64)
+
+    def offered(self, arms: Iterable[Arm]) -> Ints:
+        """As `candidates`, but a list of known ids keeps its repeats and retired arms, for a kernel to find."""
+        if type(arms) is list and arms and ID_TYPES.issuperset(map(type, arms)):
+            try:
+                return np.fromiter(map(self.index.__getitem__, arms), _INT, len(arms))
+            except KeyError:
+                pass
+        return np.array(self.candidates(arms))
 
     def candidates(self, arms: Iterable[Arm]) -> list[int]:
         """The distinct positions of the live arms among these. Raises `InputError` if there are none."""

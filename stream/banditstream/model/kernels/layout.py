@@ -36,7 +36,7 @@ class State(NamedTuple):
     features: Floats  # by block: v; then a spare
     covariance: Floats  # S, with padded rows
     beta: Floats
-    credit: Floats  # by block; negative once its part of the table is out of date
+    credit: Floats  # by block, negative once its part of the table is out of date; and last, the largest
     means: Floats
     variances: Floats
     work: Floats

@@ -11,7 +11,9 @@ from banditstream.model.kernels.layout import (
     NO_TILE,
     OWN_ROW,
     ROOM,
+    SPARE_ROW,
     ZERO,
+    State,
     opened,
 )
 from banditstream.model.kernels.picking import (
@@ -35,12 +37,27 @@ def _magnitude(x: Floats) -> float:
     return magnitude
 
 
+@inline
+def _are_distinct_and_live(s: State, candidates: Ints) -> bool:
+    marks = s.means[SPARE_ROW * s.padded :]
+    for i in range(len(candidates)):
+        if candidates[i] >= s.arms:
+            return False
+        marks[candidates[i]] = i
+    repeats = 0
+    for i in range(len(candidates)):
+        repeats += marks[candidates[i]] != i
+    return not repeats
+
+
 @entry
 def choose_one(state: Floats, x: Floats, candidates: Ints) -> int:
-    """The chosen arm, or -1 if the state needs a refactor or the context needs a closer look."""
+    """The chosen arm, or -1 if the state needs a refactor or the arguments need a closer look."""
     if state[ROOM] < 0 or not 0 < _magnitude(x) <= LIMIT:
         return -1
     s = opened(state)
+    if not _are_distinct_and_live(s, candidates):
+        return -1
     count = len(candidates) if len(candidates) else s.arms
     score_fresh(s, x, ZERO, candidates, ZERO, len(candidates))
     rank(s, OWN_ROW * s.padded, count, state[ALPHA], s.work)

@@ -123,6 +123,7 @@ def freshen(s: State, candidates: Ints, first: int, count: int) -> None:
             if s.credit[block] < 0:
                 _rebuild(s.header, block)
             s.credit[block] = _CREDIT
+        s.credit[s.padded - 1] = _CREDIT
 
 
 @helper
@@ -146,12 +147,16 @@ def _score_gathered(state: Floats, x: Floats, at: int, candidates: Ints, first: 
             for k in range(s.shared_dim):
                 feature = load(s.features, WIDTH * (spare * s.shared_dim + k))
                 store(s.work, w + WIDTH * (i * s.shared_dim + k), value * feature)
-        for i in range(size):
-            value, line = load(s.work, w + WIDTH * i), i * len(s.beta)
-            inner = spread(0.5) * broadcast(s.covariance, line + i) * value
-            for j in range(i):
-                inner = fma(broadcast(s.covariance, line + j), load(s.work, w + WIDTH * j), inner)
-            mean, half = fma(broadcast(s.beta, i), value, mean), fma(inner, value, half)
+        for top in range(0, size, WIDTH):  # eight rows of S at a time, up to the diagonal
+            rows, end = lanes.repeat(spread(0.0)), min(top + WIDTH, size)
+            for j in range(end):
+                value = load(s.work, w + WIDTH * j) * spread(1.0 if j < top else 0.5)
+                rows = lanes.tile_fma(
+                    s.covariance, top * len(s.beta) + j, len(s.beta), lanes.repeat(value), rows
+                )
+            for i in range(top, end):
+                value = load(s.work, w + WIDTH * i)
+                mean, half = fma(broadcast(s.beta, i), value, mean), fma(rows[i - top], value, half)
         store(s.means, OWN_ROW * s.padded + start, mean)
         store(s.variances, OWN_ROW * s.padded + start, half)
     for i in range(count, pad(count)):
@@ -225,7 +230,9 @@ def _update_hybrid(s: State, arm: int, x: Floats, at: int, reward: float) -> flo
         for column in range(size * row, size * (row + 1), WIDTH):
             gain = load(s.work, g + column - size * row)
             store(s.covariance, column, fma(factor, gain, load(s.covariance, column)))
-    for block in range(s.padded // WIDTH):
+    blocks = s.padded // WIDTH if s.credit[s.padded - 1] >= 0 else 0
+    s.credit[s.padded - 1] -= 1
+    for block in range(blocks):
         s.credit[block] -= 1
         if s.credit[block] >= 0:
             for i in range(s.dim):

@@ -5,6 +5,9 @@ import pytest
 
 from banditstream import LinUCB
 from banditstream.errors import SettingsError
+from benchmarks.regret import regret
+from benchmarks.regret_features import simulated
+from benchmarks.regret_players import Library
 
 
 def taught(diagonal, dim=12, count=6000, units=1.0):
@@ -49,6 +52,10 @@ def test_it_is_saved_as_it_is_and_open_windows_narrow_only_its_widths(tmp_path):
     np.testing.assert_allclose(loaded.score(x)[0], means, atol=1e-9)
     narrowed = loaded.score(x)[1] / widths
     assert narrowed.max() < 1 + 1e-9 and narrowed[:, at].mean() < 0.8
+
+
+def test_with_many_correlated_features_it_loses_less_than_a_quarter_of_what_random_choice_does():
+    assert regret([simulated(64, 1, Library(1))]) < 0.25
 
 
 @pytest.mark.parametrize("arm_dim", [0, 2])

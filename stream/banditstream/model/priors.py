@@ -21,6 +21,7 @@ _GUESS_WEIGHT = 2.0  # and that counts as this many well-measured coefficients
 _MEAN_REWARD = 10.0  # the same for the common level, which must reach the mean however little that varies
 _DOUBT = 0.05  # the search starts wider by this times the noise, since too narrow a start confirms itself
 _CLEAR = 0.05  # arms whose variance passes this times the noise differ clearly
+_FEW = 16  # context features. With more, the evidence is itself noisier, so that bar rises with their number
 _WIDEST = 3.0  # the most that an arm's own variances can be, over the noise
 _RAREST = 1e-3  # the least odds, so that rewards which average zero still get a prior
 
@@ -107,7 +108,8 @@ class Scales:
             ratios = (squares + _GUESS_WEIGHT * self._guess) / (determined + _GUESS_WEIGHT)
         # Shrinking pays while noise dominates. Past that, the error is the model's own, which a wide
         # prior guards against: it keeps exploring where a straight line has written an arm off.
-        ratios[OWN] = np.minimum(ratios[OWN] * (1 + (ratios[OWN].sum() / _CLEAR) ** 2), _WIDEST)
+        clear = _CLEAR * max(self._spec.context_dim / _FEW, 1)
+        ratios[OWN] = np.minimum(ratios[OWN] * (1 + (ratios[OWN].sum() / clear) ** 2), _WIDEST)
         ratios[OWN, 0] = max(ratios[OWN, 0], self._least_level)
         ratios[0, 0] = self._mean_reward
         return ratios

@@ -41,7 +41,7 @@ def arm_columns(spec: ModelSpec, totals: Totals, outcomes: float) -> tuple[Float
 
 
 class Pasts(NamedTuple):
-    """For the arms whose features have changed: u, and the parts G₀ and b₀ that they earned before."""
+    """For the arms whose features have changed: u, and the parts Gₚ and bₚ that they earned before."""
 
     arms: Ints
     offsets: Floats
@@ -70,7 +70,7 @@ class _Solution:
         self.prior, self.grams, self.b, self._features, self._pasts = prior, grams, b, features, pasts
         self.inverses = invert(grams + self.ridge)  # C
         self.carried = self.inverses @ self.ridge  # N = CΛ: how much of the shared estimate an arm keeps
-        self.lagged = self.inverses[pasts.arms] @ pasts.grams  # H = CG₀: how much of it rests on its past
+        self.lagged = self.inverses[pasts.arms] @ pasts.grams  # H = CGₚ: how much of it rests on its past
         self.theta = self.own = np.matvec(self.inverses, b)
         self.beta: Floats = np.zeros(0)
         self.by_pair: Floats = np.zeros(0)
@@ -118,7 +118,7 @@ class _Solution:
             among = np.isin(self._pasts.arms, np.arange(len(features))[arms])
             moved, (u, grams, b) = self._pasts.arms[among], (each[among] for each in self._pasts[1:4])
             v, across = features[moved], self.carried[moved].mT @ grams
-            within = self.lagged[among].mT @ (self.grams[moved] - grams + self.ridge)  # G₀ - G₀CG₀
+            within = self.lagged[among].mT @ (self.grams[moved] - grams + self.ridge)  # Gₚ - GₚCGₚ
             for part, left, right in ((within, u, u), (across, v, u), (across.mT, u, v)):
                 precision += part.reshape(-1, d * d).T @ _pairs(left, right)
             target += (b - np.matvec(grams, self.own[moved])).T @ u

@@ -124,7 +124,7 @@ class Roster:
         return np.array([self.position(arm) for arm in ids], np.int64)
 
     def offered(self, arms: Iterable[Arm]) -> Ints:
-        """As `candidates`, but a list of known ids keeps its repeats and retired arms, for a kernel to find."""
+        """As `candidates`, but a list of known ids keeps repeats and retired arms, for a kernel to find."""
         if type(arms) is list and arms and ID_TYPES.issuperset(map(type, arms)):
             try:
                 return np.fromiter(map(self.index.__getitem__, arms), _INT, len(arms))

@@ -84,6 +84,7 @@ def test_from_worker_to_browser(page, deployment, monkeypatch):
     worker = deployment.start("worker")
     sidecar, shop = deployment.start("sidecar"), Shop(deployment, arms)
     url = sidecar.wait_for("sidecar listening")["url"]
+    worker.wait_for("worker ready", timeout_s=600)
     page.open(f"{url}/#range=hour", width=320)
 
     def impressions():

@@ -1,6 +1,5 @@
 """`Client` on real Kafka: CPU against Vowpal Wabbit, the time to be ready, and pauses during faults."""
 
-import argparse
 import random
 import statistics
 import subprocess
@@ -8,11 +7,13 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import nullcontext
 from itertools import cycle, islice
 
 from banditstream import Client
-from benchmarks.harness import OURS, Row, interleave, show
+from benchmarks.harness import OURS, Row, interleave
 from benchmarks.peers import Remote
+from benchmarks.sides import main
 from tests.broker import Cluster
 from tests.deployment import Deployment, wait_until
 
@@ -131,14 +132,21 @@ def pauses(broker, folder, rounds):
             thread.join()
 
 
-def rows(quick=False):
-    with Cluster() as broker, tempfile.TemporaryDirectory() as folder:
-        yield from cost(broker.address, folder, 10_000 if quick else 40_000, 3 if quick else 7)
-        yield from ready(broker.address, folder, 100_000, 1 if quick else 5)
-        yield from pauses(broker, folder, 1 if quick else 3)
+PARTS = ("cost", "ready", "pauses")
+
+
+def rows(quick=False, parts=PARTS, address=None):
+    """`pauses` restarts its broker, so it always starts one."""
+    own = "pauses" in parts or not address
+    with Cluster() if own else nullcontext() as broker, tempfile.TemporaryDirectory() as folder:
+        address = address or broker.address
+        if "cost" in parts:
+            yield from cost(address, folder, 4000 if quick else 10_000, 3 if quick else 7)
+        if "ready" in parts:
+            yield from ready(address, folder, 100_000, 1 if quick else 3)
+        if "pauses" in parts:
+            yield from pauses(broker, folder, 1)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    show(rows(parser.parse_args().quick))
+    main(__doc__, rows, PARTS)

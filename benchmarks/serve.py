@@ -1,6 +1,5 @@
 """`banditstream serve` on real Kafka: its cost, its latency, and the clicks that it wins."""
 
-import argparse
 import asyncio
 import os
 import subprocess
@@ -19,11 +18,11 @@ from confluent_kafka import TopicPartition
 from banditstream.kafka import clients
 from banditstream.serve.process import HTTP_OPTIONS
 from banditstream.simulate.caller import Caller, Endpoint
-from benchmarks.harness import OURS, Row, show
+from benchmarks.harness import OURS, Row
 from benchmarks.peers import ROOT, python
 from benchmarks.shop import as_requests
 from benchmarks.shop_sites import Shop, SimulatedShop, batches
-from benchmarks.sides import NO_SCHEMA, cpu_s
+from benchmarks.sides import NO_SCHEMA, cpu_s, main
 from tests.broker import Cluster
 from tests.deployment import Deployment, wait_until
 from tests.serve.calls import Http
@@ -257,11 +256,4 @@ def rows(quick, parts=tuple(PARTS), address=None):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--quick", action="store_true")
-    parser.add_argument(
-        "--broker", help="the address that `python tests/broker.py` printed; else it starts one"
-    )
-    arguments = parser.parse_args()
-    show(rows(arguments.quick, arguments.parts or PARTS, arguments.broker))
+    main(__doc__, rows, PARTS)

@@ -1,6 +1,5 @@
 """A simulated shop's requests through the whole engine and through a worker, against Vowpal Wabbit."""
 
-import argparse
 import math
 from contextlib import nullcontext
 from functools import partial
@@ -15,10 +14,10 @@ from banditstream.formats.records import unkeyed
 from banditstream.settings import parse_settings
 from banditstream.simulate import Site, World
 from banditstream.simulate.events import Events
-from benchmarks.harness import OURS, Row, interleave, show
+from benchmarks.harness import OURS, Row, interleave
 from benchmarks.peers import Remote
 from benchmarks.shop_sites import Shop, SimulatedShop
-from benchmarks.sides import NO_SCHEMA, Side
+from benchmarks.sides import NO_SCHEMA, Side, main
 from benchmarks.stream import UNIT, VOWPAL, costs
 from tests.broker import Cluster
 
@@ -41,13 +40,14 @@ def as_requests(traffic, name=int):
 class ShopEvents(Events):
     """So many different requests, over and over under new ids. About 4% of them get a click."""
 
-    def __init__(self, candidates, different):
-        shop = SimulatedShop(Shop("", PRODUCTS, candidates, 0.5), 0)
-        world = World(Site(live=PRODUCTS, lifetime=math.inf, users=100), seed=1)
+    def __init__(self, candidates, different, products=PRODUCTS, slots=1):
+        shop = SimulatedShop(Shop("", products, candidates, 0.5), 0)
+        world = World(Site(live=products, lifetime=math.inf, users=100), seed=1)
         super().__init__(world, arm_values=lambda arms: [shop.arms[arm] for arm in arms.tolist()])
-        traffic, ids = shop.traffic(0, different), world.arm_ids(np.arange(PRODUCTS))
+        traffic, ids = shop.traffic(0, different), world.arm_ids(np.arange(products))
         self.products = dict(zip(ids, shop.arms, strict=True))
-        self.bodies = list(map(orjson.dumps, as_requests(traffic, ids.__getitem__)))
+        self.slate = {"slots": slots, "slot_ids": list(range(slots))} if slots > 1 else {}
+        self.bodies = [orjson.dumps(each | self.slate) for each in as_requests(traffic, ids.__getitem__)]
 
     def impressions(self, visits, ts):
         bodies = (self.bodies[number % len(self.bodies)] for number in visits.numbers.tolist())
@@ -58,20 +58,26 @@ class ShopEvents(Events):
 class Engine:
     """Decides, writes decisions, joins clicks, writes outcomes and learns, with default settings."""
 
-    def __init__(self, events, batches):
+    def __init__(self, events, batches, size=PIECE):
         """The input of all `batches` is written beforehand."""
         settings = parse_settings({})
         self._alone, self._batches, now_ms = Standalone(settings), [], 1_700_000_000_000
-        arms = events.pool_changes(range(0), range(PRODUCTS), now_ms)
+        arms = events.pool_changes(range(0), range(len(events.products)), now_ms)
         self._alone.read_arms(unkeyed("", [value for _, value in arms]))
-        for first in range(0, batches * PIECE, PIECE):
+        for first in range(0, batches * size, size):
             now_ms += settings.join.window_ms // _WINDOW
-            visits, ts = events.source.visits(np.arange(first, first + PIECE)), np.full(PIECE, now_ms)
+            visits, ts = events.source.visits(np.arange(first, first + size)), np.full(size, now_ms)
             clicked = np.flatnonzero(events.source.clicks(visits, events.source.random_arms(visits))) + first
-            clicks = [b'{"id":"e%d","ts":%d}' % (number, now_ms) for number in clicked.tolist()]
+            common = {"ts": now_ms, "slot": 0} if events.slate else {"ts": now_ms}
+            clicks = [orjson.dumps({"id": f"e{number}", **common}) for number in clicked.tolist()]
             impressions = [value for _, value in events.impressions(visits, ts)]
             self._batches.append((now_ms, unkeyed("", impressions), unkeyed("", clicks)))
         self.run(_WINDOW + 1)
+
+    @property
+    def window_bytes(self):
+        joiner = self._alone.engine.joiner
+        return joiner.nbytes / joiner.open_windows
 
     def run(self, batches):
         """Returns the number of outcomes."""
@@ -86,31 +92,44 @@ class Engine:
         return alone.engine.counts["outcomes"] - before
 
 
+def _compare(quick, candidates, products=PRODUCTS, slots=1):
+    """A round has about 200,000 candidates. For a slate, Vowpal Wabbit still chooses and learns only once."""
+    rounds, size = 1 if quick else 5, min(PIECE, 200_000 // candidates)
+    batches = 1 if quick else 200_000 // candidates // size
+    events = ShopEvents(candidates, (30_000 if quick else 400_000) // candidates, products, slots)
+    ours = Engine(events, _WINDOW + 1 + (rounds + 1) * batches, size)
+    theirs = Remote("benchmarks.vowpal:shop_rounds", events.products, events.bodies[: batches * size // 10])
+    samples = interleave({OURS: partial(ours.run, batches), "Vowpal Wabbit": theirs}, rounds)
+    print(f"An open window takes {ours.window_bytes:,.0f} bytes, for a request of {len(events.bodies[0]):,}")
+    return samples
+
+
 def engine(_, quick):
-    rounds = 1 if quick else 5
     for size in SIZES:
-        batches = max(1, (60 if quick else 400) // size)
-        events = ShopEvents(size, (30_000 if quick else 600_000) // size)
-        ours = Engine(events, _WINDOW + 1 + (rounds + 1) * batches)
-        theirs = Remote(
-            "benchmarks.vowpal:shop_rounds", events.products, events.bodies[: batches * PIECE // 10]
-        )
-        sides = {OURS: partial(ours.run, batches), "Vowpal Wabbit": theirs}
-        yield Row(f"The whole engine, {size} scored candidates", interleave(sides, rounds), UNIT, 10, True)
+        yield Row(f"The whole engine, {size} scored candidates", _compare(quick, size), UNIT, 10, True)
+
+
+def shapes(_, quick):
+    for work, shape in (
+        ("1,000 scored candidates", {"candidates": 1000}),
+        ("5 slots from 60 scored candidates", {"candidates": 60, "slots": 5}),
+        ("60 scored candidates of 100,000 products", {"candidates": 60, "products": 100_000}),
+    ):
+        yield Row(f"The whole engine, {work}", _compare(quick, **shape), UNIT)
 
 
 def worker(address, quick):
     with nullcontext() if address else Cluster(heap_mb=2048) as cluster:
         for size in SIZES:
-            count = (300_000 if quick else 2_400_000) // size
+            count = (300_000 if quick else 1_200_000) // size
             events = ShopEvents(size, count // 4)
             where = {"address": address or cluster.address, "events": events, "model": NO_SCHEMA}
             with Side(**where) as ours, Side(peer="quix_vowpal_shop", **where) as quix:
-                found = costs({OURS: (ours, count), VOWPAL: (quix, count // 10)}, 1 if quick else 3)
+                found = costs({OURS: (ours, count), VOWPAL: (quix, count // 10)}, 1 if quick else 2)
             yield Row(f"Worker on Kafka, exactly once, {size} scored candidates", found, UNIT, 10, True)
 
 
-PARTS = {part.__name__: part for part in (engine, worker)}
+PARTS = {part.__name__: part for part in (engine, shapes, worker)}
 
 
 def rows(quick, parts=tuple(PARTS), address=None):
@@ -119,11 +138,4 @@ def rows(quick, parts=tuple(PARTS), address=None):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--quick", action="store_true")
-    parser.add_argument(
-        "--broker", help="the address that `python tests/broker.py` printed; else it starts one"
-    )
-    arguments = parser.parse_args()
-    show(rows(arguments.quick, arguments.parts or PARTS, arguments.broker))
+    main(__doc__, rows, PARTS)

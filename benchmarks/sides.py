@@ -1,5 +1,7 @@
 """One side of a benchmark on real Kafka: its own topics, its processes and its load."""
 
+import argparse
+import gc
 import math
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from banditstream.operations.traffic import Simulated
 from banditstream.simulate import Site
 from banditstream.simulate.fitting import site_events
 from benchmarks import peers
+from benchmarks.harness import show
 from tests.deployment import Deployment
 
 NO_SCHEMA = {"context_dim": None, "arm_dim": None}
@@ -22,6 +25,19 @@ JOIN = {"window_s": 0.5, "grace_s": 0.0, "max_decision_delay_s": math.inf}
 def cpu_s(process):
     times = psutil.Process(process.pid).cpu_times()
     return times.user + times.system
+
+
+def main(description, rows, parts):
+    """The command line of a benchmark whose `rows` take `quick`, the parts to run and a broker's address."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument(
+        "--broker", help="the address that `python tests/broker.py` printed; else it starts one"
+    )
+    arguments = parser.parse_args()
+    gc.set_threshold(200_000)  # as the command line does, and for every side
+    show(rows(arguments.quick, arguments.parts or parts, arguments.broker))
 
 
 class Side(ExitStack):

@@ -129,6 +129,12 @@ class Weights:
         self._published[:], self._touched[:] = self.books, 0
 
     def apply(self, change: Change) -> None:
+        """Requests are being decided meanwhile, so a snapshot's table is not grown step by step."""
+        if len(self.table) < change.buckets * k.BUCKET and not self.table.any():
+            self.table, self._touched = (
+                _new_table(change.buckets),
+                np.zeros(change.buckets * k.WAYS, np.uint8),
+            )
         while len(self.table) < change.buckets * k.BUCKET:
             self._double()
         self._cells()[change.places // k.WAYS, :, change.places % k.WAYS] = change.weights

@@ -42,7 +42,8 @@ class ShopEvents(Events):
 
     def __init__(self, candidates, different, products=PRODUCTS, slots=1):
         shop = SimulatedShop(Shop("", products, candidates, 0.5), 0)
-        world = World(Site(live=products, lifetime=math.inf, users=100), seed=1)
+        # The world gives ids and clicks. A load on Kafka also publishes its live arms.
+        world = World(Site(live=min(products, PRODUCTS), lifetime=math.inf, users=100), seed=1)
         super().__init__(world, arm_values=lambda arms: [shop.arms[arm] for arm in arms.tolist()])
         traffic, ids = shop.traffic(0, different), world.arm_ids(np.arange(products))
         self.products = dict(zip(ids, shop.arms, strict=True))

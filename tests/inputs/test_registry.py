@@ -13,6 +13,7 @@ from banditstream.errors import ClusterError, SettingsError
 from banditstream.formats.records import Rejected, unkeyed
 from banditstream.kafka import mapped
 from banditstream.kafka.places import Places
+from banditstream.kafka.registry import Registry
 from banditstream.settings import parse_settings
 from tests import needs, registry
 
@@ -177,6 +178,14 @@ def test_records_wait_while_the_registry_gives_no_answer(stand_in, status):
     assert "s3cret" not in str(logs)
     stand_in.status = None
     assert source.read(10, 30).values == [b'{"id":1}'] and source.positions[0] == 1
+
+
+def test_a_login_may_be_among_the_clients_properties(stand_in):
+    values = [registry.avro_writer(stand_in.url, registry.record("Event", id="int"))({"id": 1})]
+    inputs = {"schema_registry": stand_in.url.replace("shop:s3cret@", "")}
+    inputs["registry_client"] = {"basic": {"auth": {"user": {"info": "shop:s3cret"}}}}
+    settings = parse_settings({"input": inputs})
+    assert Registry(settings.input).has({values[0][:5]}, 30) and "s3cret" not in repr(settings)
 
 
 def test_a_command_does_not_wait_for_ever_and_shows_no_password(monkeypatch):

@@ -3,10 +3,15 @@
 from collections import Counter
 
 import orjson
+import pytest
 from confluent_kafka import TopicPartition
 
 from banditstream import Client
+from banditstream.errors import ClusterError
 from banditstream.kafka import clients
+from banditstream.kafka.places import Places
+from banditstream.kafka.ports import Commit
+from banditstream.settings import parse_settings
 from tests.audit import Audit
 from tests.worker.live import Site
 
@@ -51,6 +56,24 @@ class Tracked(Site):
             return self.records(role)
 
         return Audit(read, self.settings, self.delayed)
+
+
+def test_two_roles_keep_their_own_places_in_one_partition():
+    settings = parse_settings({"kafka": {"topics": dict.fromkeys(INPUT, "tracking")}, "input": INPUT})
+    places, sizes = (
+        Places(settings.kafka, settings),
+        {"tracking": 3, "model-impressions": 2, "model-clicks": 2},
+    )
+    assert [places.count(role, sizes) for role in INPUT] == [5, 5]
+    commits = [Commit("impressions", 3, 90, "a"), Commit("clicks", 3, 40, "b")]
+    list(places.offsets(commits))
+    commits[1] = Commit("clicks", 3, 95, "c")
+    (stored,) = places.offsets(commits[1:])
+    assert (stored.topic, stored.partition, stored.offset) == ("tracking", 1, 90)
+    assert [Places.commit(role, 3, stored) for role in INPUT] == commits
+    places = Places(settings.kafka, settings)
+    with pytest.raises(ClusterError, match="equally many partitions"):
+        [places.count(role, sizes | {"model-clicks": 4}) for role in INPUT]
 
 
 def test_each_event_counts_once_while_workers_come_and_die(kafka, tmp_path):

@@ -37,7 +37,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", nargs="?", type=Path)
     parser.add_argument("--vowpal", action="store_true", help="also play Vowpal Wabbit's grid")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
     games = {f"d = {dim}": lambda seed, player, dim=dim: simulated(dim, seed, player) for dim in (64, 256)}
     for table in [each for each in problems(arguments.data) if each.name == "mushroom"]:
@@ -48,7 +48,9 @@ def main():
         players |= {f"Vowpal Wabbit {o}": lambda seed, o=o: VowpalWabbit(o, seed) for o in VOWPAL}
     for name, game in games.items():
         for who, new in players.items():
-            results = [game(seed, new(seed)) for seed in range(arguments.seeds)]
+            if (name, who) == ("d = 256", "diagonal=False"):  # which takes minutes
+                continue
+            results = [game(seed, new(seed)) for seed in range(5 if name == "mushroom" else arguments.seeds)]
             print(f"{name}, {who}: {regret(results):.3f}", flush=True)
 
 

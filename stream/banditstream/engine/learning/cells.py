@@ -19,7 +19,7 @@ from banditstream.model.archive import Archive
 from banditstream.model.columns import Recast
 from banditstream.model.guard import Guard
 from banditstream.model.past import Past, after_change
-from banditstream.model.posterior import Posterior
+from banditstream.model.posterior import Posterior, Tuning
 from banditstream.model.tastes import TasteWatch
 
 _DRIFT = 8  # half-lives, after which the rows are weighed afresh
@@ -57,6 +57,7 @@ class Cells:
         self._is_recast = False  # what was last loaded had other columns
         self.past: dict[str, Past] = {}
         self.absent: Floats | None = None
+        self._tuning: Tuning | None = None
         self.archive: Floats = np.zeros(0)
         self.slots: dict[str, list[int]] = {}  # of each arm that has rows
         self.newcomers: list[str] = []  # arms that have got their first row, for the caller to clear
@@ -211,10 +212,13 @@ class Cells:
             structlog.get_logger().info("tastes have changed, so the past now counts less", weight=factor)
             self._scale(factor)
             self._rewrote(self._cells)
-            self._archived = True
+            self._archived, self._tuning = True, None
         elif watch.wants(float(self._rows[: len(self._cells), statistics.COUNT].sum())):
             totals = self._unlisted(features_of)
-            watch.expect(totals.arms, Posterior(self.spec, totals).theta, self._first_slots(totals.arms))
+            solved = Posterior(self.spec, totals, self._tuning)
+            if solved.tuning is not self._tuning:  # a rough prior serves the watch, so it is kept for long
+                self._tuning = solved.tuning._replace(outcomes=8 * solved.outcomes)
+            watch.expect(totals.arms, solved.theta, self._first_slots(totals.arms))
 
     def _first_slots(self, arms: Sequence[str]) -> Floats:
         rows = np.array([self._where.get((arm, 0), -1) for arm in arms])

@@ -138,7 +138,7 @@ def test_memory_follows_the_clicks_and_past_its_limit_the_oldest_give_way():
     shop.send(*(bought(2, 1, id=f"{number}a") for number in range(60)))
     final = shop.final()
     rewards = [final[f"{number}a"][0] for number in range(60)]
-    assert rewards == sorted(rewards) and 15 < rewards.count(3) < 25 and shop.counts["ledger_overflow"]
+    assert rewards == sorted(rewards) and 10 < rewards.count(3) < 25 and shop.counts["ledger_overflow"]
 
 
 def test_one_decision_takes_a_bounded_number_of_events(monkeypatch):

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator
 
-_OVERHEAD = 190  # bytes that Python takes for a record, beyond its value
+_OVERHEAD = 260  # bytes that Python takes for a record, beyond its value
 
 
 class Ledger:

@@ -4,7 +4,7 @@ WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY stream stream
 RUN python -m venv --without-pip /opt/banditstream \
-    && pip --python /opt/banditstream/bin/python install --no-cache-dir .
+    && pip --python /opt/banditstream/bin/python install --no-cache-dir ".[registry]"
 COPY --chmod=755 docker/entrypoint.sh /opt/banditstream/bin/entrypoint
 COPY docker/compile_kernels.py ./
 RUN /opt/banditstream/bin/python compile_kernels.py /opt/banditstream/kernels

@@ -35,7 +35,7 @@ class Registry:
 
     def __init__(self, settings: Input) -> None:
         if not all(map(_installed, _MODULES)):
-            raise SettingsError("Avro and Protobuf need an extra: pip install 'banditstream[registry]'")
+            raise SettingsError('Avro and Protobuf need an extra: pip install ".[registry]" in the checkout')
         self.schemas: dict[bytes, Schema] = {}  # by the first bytes of a value
         self.failure = ""  # why the latest look-up got no answer
         self._config, self._secrets = _client_config(settings)

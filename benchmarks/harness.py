@@ -16,7 +16,6 @@ class Row:
     samples: Mapping[str, list[float]]
     unit: str = "µs an event"
     target: float | None = None  # the least `ratio` that meets the goal
-    headline: bool = False
 
     def median(self, name: str) -> float:
         return statistics.median(self.samples[name])
@@ -32,7 +31,8 @@ class Row:
 
     def cell(self, name: str) -> str:
         low, high = min(self.samples[name]), max(self.samples[name])
-        return f"{_figure(self.median(name))} ({_figure(low)}–{_figure(high)})"
+        spread = f" ({_figure(low)}–{_figure(high)})" if len(self.samples[name]) > 1 else ""
+        return _figure(self.median(name)) + spread
 
     def __str__(self) -> str:
         sides = "; ".join(f"{name} {self.cell(name)}" for name in self.samples)

@@ -31,17 +31,17 @@ def _describe(load: Workload) -> str:
     return f"{f'hybrid, d = {d}, m = {m}' if m else f'disjoint, d = {d}'}, {arms:,} arms{listed}"
 
 
-def single(load: Workload, target: float = 1.0, tuned: bool = False, headline: bool = False) -> Row:
+def single(load: Workload, target: float = 1.0, tuned: bool = False, all_peers: bool = False) -> Row:
     few = load.first(max(len(load.contexts) // 10, 5))
     contenders = {
         OURS: sides.ours_single(load, tuned),
         "gittins": sides.gittins(few),
         "vowpal-wabbit-next": sides.vowpal_wabbit(few),
     }
-    if headline:  # coba is far behind, and its matrix grows with the square of the pool
+    if all_peers:  # coba is far behind, and its matrix grows with the square of the pool
         contenders["coba"] = sides.coba(load.first(50))
     work = f"Choose and learn, one at a time: {_describe(load)}" + ", self-tuned" * tuned
-    return Row(work, interleave(contenders), target=target, headline=headline)
+    return Row(work, interleave(contenders), target=target)
 
 
 def batched(load: Workload, size: int, target: float = 1.0, tuned: bool = False, cold: bool = False) -> Row:
@@ -54,7 +54,7 @@ def batched(load: Workload, size: int, target: float = 1.0, tuned: bool = False,
         contenders["gittins"] = sides.gittins(few)
     work = f"Choose and learn, batches of {size:,}: {_describe(load)}" + ", self-tuned" * tuned
     work += f", the first {len(load.contexts):,} events" * cold
-    return Row(work, interleave(contenders), target=target, headline=target > 1 and not tuned)
+    return Row(work, interleave(contenders), target=target)
 
 
 def _chooser(load: Workload, size: int, slots: int = 1, policy: str = "linucb") -> dict[str, sides.Work]:
@@ -123,7 +123,7 @@ def _others() -> Iterator[Row]:
 
 def rows(quick: bool) -> Iterator[Row]:
     with threadpool_limits(1):
-        yield single(workload(20_000), 10, headline=True)
+        yield single(workload(20_000), 10, all_peers=True)
         yield batched(workload(200_000, m=0), 10_000, 5)
         yield batched(workload(200_000), 10_000, 3)
         yield from learner_rows(workload(200_000), 10_000)
@@ -133,5 +133,5 @@ def rows(quick: bool) -> Iterator[Row]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="only the headline rows")
+    parser.add_argument("--quick", action="store_true", help="only the first rows")
     show(rows(parser.parse_args().quick))

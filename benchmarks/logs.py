@@ -140,7 +140,7 @@ def rows(quick: bool) -> Iterator[Row]:
 
         contenders = {OURS: lambda: our_replay(folder / "log.r6").rows, "NumPy transcription": paper}
         work = "Replay hybrid LinUCB over R6A text, with parsing"
-        yield Row(work, interleave(contenders, rounds), target=50, headline=True)
+        yield Row(work, interleave(contenders, rounds), target=50)
 
         numbers = ["reward", "propensity", *(f"x{at}" for at in range(6))]
         for work, file, log_format, plain in [

@@ -39,7 +39,7 @@ def learning_us(settings):
 
 def learner(address, scale, rounds):
     with Side(address) as side:
-        found = costs({"the worker": (side, 1_000_000 // scale)}, rounds)
+        found = costs({"the worker": (side, 500_000 // scale)}, rounds)
         side.processes[0].stop()
         samples = [learning_us(side.deployment.settings) for _ in range(rounds + 1)][1:]
     yield Row("The learner takes outcomes", {OURS: samples, **found}, UNIT, 20)
@@ -106,13 +106,13 @@ def against(address, scale, rounds, source):
             theirs = Side(address)
         with theirs:
             found = costs(
-                {OURS: (ours, 1_000_000 // scale), "the other": (theirs, 1_000_000 // scale)}, rounds
+                {OURS: (ours, 500_000 // scale), "the other": (theirs, 500_000 // scale)}, 2 * rounds + 1
             )
     yield Row("Worker on Kafka, against another checkout", found, UNIT)
 
 
 def rows(quick, other=None):
-    size = (10, 2) if quick else (1, 5)
+    size = (10, 2) if quick else (1, 3)
     with Cluster(heap_mb=2048) as cluster:
         for part in [partial(against, source=other)] if other else [learner, large_pool]:
             yield from part(cluster.address, *size)

@@ -107,7 +107,7 @@ def _compare(quick, candidates, products=PRODUCTS, slots=1):
 
 def engine(_, quick):
     for size in SIZES:
-        yield Row(f"The whole engine, {size} scored candidates", _compare(quick, size), UNIT, 10, True)
+        yield Row(f"The whole engine, {size} scored candidates", _compare(quick, size), UNIT, 10)
 
 
 def shapes(_, quick):
@@ -127,7 +127,7 @@ def worker(address, quick):
             where = {"address": address or cluster.address, "events": events, "model": NO_SCHEMA}
             with Side(**where) as ours, Side(peer="quix_vowpal_shop", **where) as quix:
                 found = costs({OURS: (ours, count), VOWPAL: (quix, count // 10)}, 1 if quick else 2)
-            yield Row(f"Worker on Kafka, exactly once, {size} scored candidates", found, UNIT, 10, True)
+            yield Row(f"Worker on Kafka, exactly once, {size} scored candidates", found, UNIT, 10)
 
 
 PARTS = {part.__name__: part for part in (engine, shapes, worker)}

@@ -38,16 +38,16 @@ def throughput(address, scale, rounds):
         sides = {
             name: (stack.enter_context(Side(address, peer)), events // scale)
             for name, peer, events in [
-                (OURS, None, 1_000_000),
-                (BARE, "bare", 1_000_000),
-                (QUIX, "quix", 200_000),
-                (VOWPAL, "quix_vowpal", 40_000),
+                (OURS, None, 500_000),
+                (BARE, "bare", 500_000),
+                (QUIX, "quix", 100_000),
+                (VOWPAL, "quix_vowpal", 20_000),
             ]
         }
         found = costs(sides, rounds)
     for peer, target in ((VOWPAL, 10), (QUIX, 2), (BARE, 0.5)):
         samples = {OURS: found[OURS], peer: found[peer]}
-        yield Row("Worker on Kafka, exactly once", samples, UNIT, target, headline=True)
+        yield Row("Worker on Kafka, exactly once", samples, UNIT, target)
     for kind, samples in replay.costs(500_000 // scale, rounds).items():
         yield Row(f"`replay` of a recording {kind}", {OURS: samples, "the worker": found[OURS]}, UNIT, 1)
 
@@ -104,7 +104,7 @@ def sidecar(address, scale, rounds):
 
     import psutil
 
-    events, found = 1_000_000 // scale, {OURS: [], "the worker": []}
+    events, found = 500_000 // scale, {OURS: [], "the worker": []}
     with Side(address, sidecar={"port": 0}) as side:
         process = side.deployment.start("sidecar")
         url, control = process.wait_for('"url"')["url"], psutil.Process(process.pid)
@@ -156,17 +156,18 @@ def starts(address, scale, rounds):
 
 
 PARTS = {part.__name__: part for part in (throughput, latency, scaling, widths, sidecar, starts)}
+USUAL = ("throughput", "sidecar", "starts")
 
 
-def rows(quick, parts=tuple(PARTS)):
+def rows(quick, parts=USUAL):
     with Cluster(heap_mb=2048) as cluster:
         for part in parts:
-            yield from PARTS[part](cluster.address, 10 if quick else 1, 2 if quick else 5)
+            yield from PARTS[part](cluster.address, 10 if quick else 1, 2 if quick else 3)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default {', '.join(USUAL)}")
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
-    show(rows(arguments.quick, arguments.parts or PARTS))
+    show(rows(arguments.quick, arguments.parts or USUAL))

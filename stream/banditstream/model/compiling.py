@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba import extending, njit, typeof, types
+from numba import extending, njit, types
 from numba.core import cgutils
 
 from banditstream.kernel_cache import CACHE
@@ -56,21 +56,6 @@ helper = _compiler(no_cpython_wrapper=True)
 inline = _compiler(no_cpython_wrapper=True, forceinline=True)
 # A cast, also for a literal: numba would compile a helper again for each plain one that it is given.
 int64 = cast(Callable[[Any], int], np.int64)
-
-
-def pinned[F: Callable[..., Any]](kernel: F) -> F:
-    """The kernel without numba's look at its arguments' types, which takes microseconds for named tuples.
-
-    Every call must have the types of the first: another would be read as if it were of those.
-    """
-    compiled: Any = None if extending.is_jitted(kernel) else kernel
-
-    def call(*arguments: Any) -> Any:
-        nonlocal compiled
-        compiled = compiled or cast(Any, kernel).compile(tuple(map(typeof, arguments)))
-        return compiled(*arguments)
-
-    return cast(F, call)
 
 
 _intrinsic: Callable[[Callable[..., Any]], Any] = cast(Any, extending).intrinsic

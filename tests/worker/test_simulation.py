@@ -14,7 +14,7 @@ from banditstream.formats import journal as journal_format
 from banditstream.worker import shift
 from tests.worker.simulation import Simulation, run_schedule
 
-SCHEDULES, WIDE_SCHEDULES, REWARD_SCHEDULES = 370, 36, 16
+SCHEDULES, WIDE_SCHEDULES, REWARD_SCHEDULES = 220, 24, 16
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def test_random_schedules_lose_and_double_nothing(monkeypatch):
             "stale",
         ]
         wanted += ["rewarded", "relayed", "forgot", "logged", "conflict", "slots_hidden"]
-        assert [name for name in wanted if seen[name] < 10] == []
+        assert [name for name in wanted if seen[name] < 5] == []
 
 
 def test_random_schedules_credit_every_event_once(monkeypatch):

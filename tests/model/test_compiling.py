@@ -1,10 +1,11 @@
 """A cached kernel is compiled again when anything that it was built from changes, and only then."""
 
 import importlib
+import subprocess
 import sys
 
 import banditstream
-from banditstream.model import compiling
+from banditstream import kernel_cache
 
 FILES = {
     "inner": "STEP = 1\nfrom collections import namedtuple\nPair = namedtuple('Pair', 'a b')\n",
@@ -25,7 +26,7 @@ def test_a_cached_kernel_follows_what_it_imports(tmp_path, monkeypatch):
         for module, text in files.items():
             (tmp_path / f"{module}.py").write_text(text)
         importlib.invalidate_caches()
-        compiling.stamp.cache_clear()
+        kernel_cache.stamp.cache_clear()
         kernel = importlib.import_module("banditstream.outer").kernel
         answer = kernel(10), bool(kernel.stats.cache_hits)
         for module in files:
@@ -37,3 +38,12 @@ def test_a_cached_kernel_follows_what_it_imports(tmp_path, monkeypatch):
     assert run("inner", "STEP = 1", "STEP = 2") == (12, False)
     assert run("middle", "x + STEP", "x - STEP") == (8, False)
     assert run("inner", "'a b'", "'b a'") == (0, False)
+
+
+def test_a_cached_kernel_loads_without_the_compiler():
+    program = (
+        "import sys; from banditstream.formats.text import json_column; json_column(['a', 'b']);"
+        "print('numba.np.linalg' in sys.modules)"
+    )
+    _, second = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(2))
+    assert second.split() == [b"False"]

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 import structlog
-from numba import njit
 
 from banditstream import frames
 from banditstream.arrays import Bytes, Floats, Hashes
@@ -21,7 +20,7 @@ from banditstream.features.picker import Picker
 from banditstream.features.schema import Category, Field, entries, parse_schema
 from banditstream.features.survey import MAX_COLUMNS
 from banditstream.features.values import dotted, kind_of
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.model import ModelSpec
 from banditstream.model.statistics import unusable
 from banditstream.settings import Settings
@@ -274,7 +273,7 @@ def _list_head(length: int) -> bytes:
     return b"\xdc" + length.to_bytes(2) if length < 1 << 16 else b"\xdd" + length.to_bytes(4)
 
 
-@njit(cache=CACHE)
+@kernel()
 def _unpack_floats(packed: Bytes, row_head: Bytes, bits: Hashes) -> bool:
     """Fill `bits`, if `packed` is exactly that many MessagePack lists of that many floats."""
     rows, dim = bits.shape

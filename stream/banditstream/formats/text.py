@@ -6,10 +6,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 import orjson
-from numba import njit
 
 from banditstream.arrays import Bytes, Floats, Hashes, Ints, starts_of
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 
 _ENCODER = msgspec.json.Encoder()
 _NEWLINE, _COMMA = b"\n,"
@@ -98,7 +97,7 @@ def hash_ids(ids: Text, seed: int) -> Hashes:
     return _hash_ids(ids.data, ids.starts, np.uint64(seed))
 
 
-@njit(cache=CACHE)
+@kernel()
 def _starts(data: Bytes, separator: int, rows: int) -> Ints:
     starts = np.empty(rows + 1, np.int64)
     starts[0] = 0
@@ -109,7 +108,7 @@ def _starts(data: Bytes, separator: int, rows: int) -> Ints:
     return starts
 
 
-@njit(cache=CACHE)
+@kernel()
 def _take(data: Bytes, starts: Ints, rows: Ints) -> tuple[Bytes, Ints]:
     new_starts = np.empty(len(rows) + 1, np.int64)
     new_starts[0] = 0
@@ -124,7 +123,7 @@ def _take(data: Bytes, starts: Ints, rows: Ints) -> tuple[Bytes, Ints]:
     return new_data, new_starts
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _mix(value: np.uint64) -> np.uint64:
     """The SplitMix64 finaliser: a bijection in which every input bit reaches every output bit."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -132,7 +131,7 @@ def _mix(value: np.uint64) -> np.uint64:
     return value ^ (value >> np.uint64(31))
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _hash_id(data: Bytes | bytes, first: int, last: int, seed: np.uint64) -> np.uint64:
     quoted = int(data[first] == 34)
     first, last = first + quoted, last - quoted
@@ -145,7 +144,7 @@ def _hash_id(data: Bytes | bytes, first: int, last: int, seed: np.uint64) -> np.
     return state
 
 
-@njit(cache=CACHE)
+@kernel()
 def _hash_ids(data: Bytes, starts: Ints, seed: np.uint64) -> Hashes:
     hashes = np.empty(len(starts) - 1, np.uint64)
     for row in range(len(hashes)):
@@ -153,7 +152,7 @@ def _hash_ids(data: Bytes, starts: Ints, seed: np.uint64) -> Hashes:
     return hashes
 
 
-@njit(cache=CACHE)
+@kernel()
 def hash_pair(seeds: Hashes, out: Hashes, pair: bytes, second: int) -> None:
     """As `hash_ids` for two ids laid end to end: one under the first seed, the other under the rest."""
     out[0] = _hash_id(pair, 0, second, seeds[0])

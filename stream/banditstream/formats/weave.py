@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from banditstream.arrays import Bytes, Ints
 from banditstream.formats.text import Text
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 
 _STEP = 32  # bytes copied at a time; every buffer has this many to spare
 _LIST, _BYTES = 0xDD, 0xC6  # MessagePack's marks, each followed by a 32-bit length
@@ -70,7 +70,7 @@ def _typed_copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: An
 _copy: Any = intrinsic(_typed_copy)
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _append(packed: Bytes, at: int, source: Bytes, start: int, count: int) -> int:
     """What is written past the end is overwritten by the next piece."""
     _copy(packed, at, source, start, _STEP)
@@ -79,7 +79,7 @@ def _append(packed: Bytes, at: int, source: Bytes, start: int, count: int) -> in
     return at + count
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
     packed[at] = mark
     for byte in range(4):
@@ -87,7 +87,7 @@ def _mark(packed: Bytes, at: int, mark: int, length: int) -> None:
 
 
 # Without numba's runtime, passing an array to a helper costs no reference counting.
-@njit(cache=CACHE, _nrt=False)  # type: ignore[call-overload, untyped-decorator]
+@kernel(_nrt=False)
 def _weave(
     source: Bytes,
     bounds: Ints,

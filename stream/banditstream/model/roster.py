@@ -8,13 +8,12 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from banditstream import frames
 from banditstream.arrays import Ints
 from banditstream.errors import InputError
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.model.checks import listed
 
 Arm = str | int
@@ -41,7 +40,7 @@ def _as_number(arm: Arm) -> Arm:
     return int(arm) if isinstance(arm, str) and _INTEGER.fullmatch(arm) else arm
 
 
-@njit(cache=CACHE)
+@kernel()
 def _find(
     known: NDArray[np.uint32], table: Ints, wanted: NDArray[np.uint32], found: Ints, insert: bool
 ) -> bool:

@@ -10,10 +10,9 @@ A cell is the rows of one arm in one slot. Only cells that have rows cost anythi
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Floats, Ints
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.model.archive import Archive
 from banditstream.model.spec import Totals
 from banditstream.model.statistics import COUNT, REWARD, SQUARES, columns
@@ -67,7 +66,7 @@ def merge_slots(totals: Totals, dim: int, archive: Archive) -> tuple[Floats, Flo
     return merged, effects, Parts(cells.arms, cells.slots, rewards, len(effects))
 
 
-@njit(cache=CACHE, nogil=True)
+@kernel(nogil=True)
 def _starts(keys: Ints, order: Ints) -> Ints:
     starts, count = np.empty(len(order) + 1, np.int64), 0
     for at in range(len(order)):
@@ -78,7 +77,7 @@ def _starts(keys: Ints, order: Ints) -> Ints:
     return starts[: count + 1]
 
 
-@njit(cache=CACHE, nogil=True, error_model="numpy")
+@kernel(nogil=True, error_model="numpy")
 def _merge(
     cells: _Cells, dim: int, folded: Floats, archived: Floats, merged: Floats, parts: Floats
 ) -> Floats:
@@ -110,7 +109,7 @@ def _merge(
     return effects
 
 
-@njit(cache=CACHE, nogil=True, error_model="numpy")
+@kernel(nogil=True, error_model="numpy")
 def _measure(cells: _Cells, folded: Floats) -> tuple[bool, float, float]:
     """Whether gains and losses cancel, the factor on each part, and a typical reward."""
     count, squares, net, gross = folded[COUNT], folded[SQUARES], 0.0, 0.0
@@ -128,7 +127,7 @@ def _measure(cells: _Cells, folded: Floats) -> tuple[bool, float, float]:
     return False, np.sign(reward), squares / abs(reward) if reward else 1.0
 
 
-@njit(cache=CACHE, nogil=True)
+@kernel(nogil=True)
 def _outcomes(cells: _Cells, cell: int, spare: Floats) -> Floats:
     """The cell's statistics, at least up to the end of G. Several rows are summed in `spare`."""
     first, end = cells.starts[cell], cells.starts[cell + 1]
@@ -142,7 +141,7 @@ def _outcomes(cells: _Cells, cell: int, spare: Floats) -> Floats:
     return spare
 
 
-@njit(cache=CACHE, nogil=True)
+@kernel(nogil=True)
 def _add(merged: Floats, row: Floats, effect: float, dim: int) -> None:
     for column in range(_B + dim):
         with_reward = column in (REWARD, SQUARES) or column >= _B
@@ -152,7 +151,7 @@ def _add(merged: Floats, row: Floats, effect: float, dim: int) -> None:
         into[column] += rest[column] * (effect * effect)
 
 
-@njit(cache=CACHE, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@kernel(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 def _by_rewards(above: Floats, here: Floats, used: Ints, work: Floats) -> tuple[float, float]:
     """X↑ᵀW bₛ and XₛᵀW b↑, by a Cholesky factor of W⁻¹ over the features that either row has seen.
 
@@ -189,7 +188,7 @@ def _by_rewards(above: Floats, here: Floats, used: Ints, work: Floats) -> tuple[
     return earned, expected
 
 
-@njit(cache=CACHE, nogil=True, error_model="numpy")
+@kernel(nogil=True, error_model="numpy")
 def _by_squares(above: Floats, here: Floats) -> tuple[float, float]:
     """Gains and losses that cancel say nothing about a slot. Their squares do, though only arm by arm."""
     both = max(above[COUNT] + here[COUNT], _TINY)

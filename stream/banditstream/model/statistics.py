@@ -9,10 +9,9 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Floats, Ints
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.model import lanes
 from banditstream.model.compiling import allocating, inline
 from banditstream.model.lanes import WIDTH
@@ -100,7 +99,7 @@ def change_rewards(
     np.add.at(rows[:, columns(contexts.shape[1]).b], index, change[:, None] * contexts)
 
 
-@njit(cache=CACHE, nogil=True)
+@kernel(nogil=True)
 def _by_row(index: Ints, rows: int) -> Ints:
     """The events that have a row, sorted by as many of its low bits as there is time for."""
     mask = 1
@@ -183,7 +182,7 @@ def decay(rows: Floats, factors: Floats) -> None:
     rows[:, SQUARES : _open_start(rows)] *= factors[:, None]
 
 
-@njit(cache=CACHE, nogil=True)
+@kernel(nogil=True)
 def add_rows(sums: Floats, index: Ints, rows: Floats) -> None:
     """`sums[index] += rows`, where an index may repeat."""
     for row in range(len(index)):
@@ -191,7 +190,7 @@ def add_rows(sums: Floats, index: Ints, rows: Floats) -> None:
             sums[index[row], column] += rows[row, column]
 
 
-@njit(cache=CACHE)
+@kernel()
 def _all_usable(values: Floats) -> bool:
     bad = 0
     for i in range(len(values)):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Bytes, Hashes, Ints
 from banditstream.errors import InputError
@@ -16,7 +15,7 @@ from banditstream.formats import text
 from banditstream.formats.events import Id, Time, parse_time
 from banditstream.formats.records import Records
 from banditstream.formats.text import Text
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 
 TS, KEY, LINE = range(3)
 UNUSABLE, UNDATED = -1, 0  # in place of a time
@@ -144,7 +143,7 @@ def _label(rows: Text, first_line: int) -> Lines:
     return lines.take(np.delete(np.arange(lines.size), blank)) if blank else lines
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _after_string(data: Bytes, at: int, end: int) -> int:
     """From an opening quote to just past the closing one. `end` for one that has escapes or never closes."""
     for step in range(at + 1, end):
@@ -155,7 +154,7 @@ def _after_string(data: Bytes, at: int, end: int) -> int:
     return end
 
 
-@njit(cache=CACHE)
+@kernel()
 def _scan(data: Bytes, starts: Ints) -> tuple[Ints, Ints]:
     """Each line's `ts`, and where its `id` begins and ends (a byte further, as `Text` has it).
 

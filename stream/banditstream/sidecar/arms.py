@@ -5,12 +5,11 @@ from itertools import repeat
 
 import msgspec
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Floats, Hashes, Ints
 from banditstream.formats.decisions import DEPLOY, HOLDOUT, LEARN
 from banditstream.formats.text import hash_ids
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.sidecar.decode import Columns
 from banditstream.sidecar.stored import Stored
 from banditstream.sidecar.visits import REWARD, SHOWN, Split, Visits, share_against
@@ -125,7 +124,7 @@ def _sides(visits: Visits, trust: Floats) -> tuple[Ints, Floats]:
     return sides, trust * weights[visits.split_of, sides]
 
 
-@njit(cache=CACHE)
+@kernel()
 def _place(index: Ints, known: Hashes, key: np.uint64) -> int:
     """Where the open-addressed index has this key's row, or would have."""
     last = len(index) - 1
@@ -135,13 +134,13 @@ def _place(index: Ints, known: Hashes, key: np.uint64) -> int:
     return int(at)
 
 
-@njit(cache=CACHE)
+@kernel()
 def _insert(index: Ints, known: Hashes, first: int, last: int) -> None:
     for row in range(first, last):
         index[_place(index, known, known[row])] = row
 
 
-@njit(cache=CACHE)
+@kernel()
 def _find(index: Ints, known: Hashes, keys: Hashes) -> Ints:
     rows = np.empty(len(keys), np.int64)
     for slot in range(len(keys)):
@@ -149,7 +148,7 @@ def _find(index: Ints, known: Hashes, keys: Hashes) -> Ints:
     return rows
 
 
-@njit(cache=CACHE)
+@kernel()
 def _add(
     totals: Floats,
     sums: Floats,

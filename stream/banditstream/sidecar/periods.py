@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Floats, Ints
 from banditstream.formats.decisions import BUCKETS, CONTROL, DEPLOY, HOLDOUT, LEARN
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.sidecar import caps
 from banditstream.sidecar.figures import paired
 from banditstream.sidecar.stored import Stored
@@ -105,7 +104,7 @@ class Periods(Stored):
         return shares
 
 
-@njit(cache=CACHE)
+@kernel()
 def _add_shown(shown: Floats, periods: Ints, slots: Ints, columns: Ints) -> None:
     first = 0
     for row in range(len(periods)):

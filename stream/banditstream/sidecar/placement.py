@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Floats, Ints
 from banditstream.formats.decisions import BUCKETS
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.sidecar.arms import MAX_ARMS, ArmTable
 from banditstream.sidecar.caps import RecentCells
 from banditstream.sidecar.decode import Columns
@@ -84,7 +83,7 @@ class Placement(Stored):
         return report | {"unreadable": excluded.pop("unreadable"), "excluded": excluded}
 
 
-@njit(cache=CACHE)
+@kernel()
 def _add_slots(sums: Floats, buckets: Ints, slots: Ints, places: Ints, rewards: Floats, shown: float) -> None:
     first = 0
     for row in range(len(buckets)):

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Bytes, Hashes, Ints
 from banditstream.formats.decisions import BUCKETS
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.sidecar.figures import alarm
 from banditstream.sidecar.stored import Stored
 from banditstream.sidecar.visits import RANDOMISED, Split, Visits
@@ -76,7 +75,7 @@ class SplitCheck(Stored):
         return [alarm("sample_ratio", message)]
 
 
-@njit(cache=CACHE)
+@kernel()
 def note_users(sketches: Bytes, buckets: Ints, users: Hashes) -> None:
     """Add users to `sketches`, a HyperLogLog of `REGISTERS` bytes a bucket. Sketches merge by maximum."""
     for row in range(len(users)):

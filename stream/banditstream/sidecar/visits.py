@@ -11,13 +11,12 @@ from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Floats, Hashes, Ints, Mask
 from banditstream.errors import InputError
 from banditstream.formats.decisions import BUCKETS, CONTROL, DEPLOY, HOLDOUT, LEARN
 from banditstream.formats.text import Text, hash_ids
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 
 MAX_REWARD = 1e100  # sums of squares stay finite
 RANDOMISED = (HOLDOUT, LEARN, DEPLOY, CONTROL)
@@ -145,7 +144,7 @@ def add(totals: Floats, sums: Floats, periods: Ints, visits: Visits, added: Entr
     _add_entries(sums, periods, visits.users, trust, *added)
 
 
-@njit(cache=CACHE)
+@kernel()
 def _entries(
     weights: Floats, split_of: Ints, buckets: Ints, rewards: Floats
 ) -> tuple[Ints, Ints, Floats, Floats]:
@@ -164,7 +163,7 @@ def _entries(
     return rows[:at], sides[:at], shown[:at], earned[:at]
 
 
-@njit(cache=CACHE)
+@kernel()
 def _add_totals(
     totals: Floats, periods: Ints, buckets: Ints, rewards: Floats, slots: Ints, sign: float
 ) -> None:
@@ -178,7 +177,7 @@ def _add_totals(
             totals[period, bucket, KNOWN] += sign
 
 
-@njit(cache=CACHE)
+@kernel()
 def _add_entries(
     sums: Floats,
     periods: Ints,

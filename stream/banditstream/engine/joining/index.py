@@ -1,11 +1,10 @@
 """Finds an open window by its shard and impression id."""
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Hashes, Ints
 from banditstream.formats.text import Text, hash_ids
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 
 _LOW = np.uint64(0xFFFFFFFF)
 _HIGH = ~_LOW
@@ -63,12 +62,12 @@ def _keys(ids: Text, shards: Ints | int) -> tuple[Hashes, Hashes]:
     return hash_ids(ids, 0x1D5) | np.uint64(1), (hash_ids(ids, 0x2D5) ^ shifted) & _HIGH
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _home(table: Hashes, second: np.uint64) -> int:
     return int(np.int64(second >> _SHIFT)) & (len(table) - 1)
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _slot(table: Hashes, first: np.uint64, second: np.uint64) -> int:
     """Where this key is, or the empty slot where it would go."""
     at = _home(table, second)
@@ -77,7 +76,7 @@ def _slot(table: Hashes, first: np.uint64, second: np.uint64) -> int:
     return at
 
 
-@njit(cache=CACHE)
+@kernel()
 def _claim(table: Hashes, first: Hashes, second: Hashes, shards: Ints, tails: Ints) -> Ints:
     seqs = np.empty(len(first), np.int64)
     for row in range(len(first)):
@@ -91,7 +90,7 @@ def _claim(table: Hashes, first: Hashes, second: Hashes, shards: Ints, tails: In
     return seqs
 
 
-@njit(cache=CACHE)
+@kernel()
 def _find(table: Hashes, first: Hashes, second: Hashes, head: int) -> Ints:
     seqs = np.empty(len(first), np.int64)
     for row in range(len(first)):
@@ -100,7 +99,7 @@ def _find(table: Hashes, first: Hashes, second: Hashes, head: int) -> Ints:
     return seqs
 
 
-@njit(cache=CACHE)
+@kernel()
 def _release(table: Hashes, first: Hashes, second: Hashes) -> int:
     mask, released = len(table) - 1, 0
     for row in range(len(first)):
@@ -124,7 +123,7 @@ def _doubled(table: Hashes) -> Hashes:
     return larger
 
 
-@njit(cache=CACHE)
+@kernel()
 def _move(table: Hashes, larger: Hashes) -> None:
     for old in range(len(table)):
         if table[old, 0] != 0:

@@ -5,10 +5,9 @@ from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Ints, with_room
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 from banditstream.settings.sections import Join
 
 SKEW_MS = 60_000  # the site's clocks may be this far from the workers', either way
@@ -65,7 +64,7 @@ class Skew:
         return np.minimum(np.maximum(ts + self.ms, after_ms), ts + SKEW_MS)
 
 
-@njit(cache=CACHE)
+@kernel()
 def _note(times: Ints, counts: Ints, partitions: Ints, ts: Ints, now_ms: int) -> None:
     for row in range(len(partitions)):
         partition, time = partitions[row], min(ts[row], now_ms)

@@ -7,12 +7,11 @@ records, so inputs that are keyed by id are already where they belong. Any other
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Bytes, Ints, starts_of
 from banditstream.formats import text
 from banditstream.formats.text import Text
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 
 Partitioner = Literal["crc32", "murmur2"]  # librdkafka's and Java's
 
@@ -64,7 +63,7 @@ _CRC_TABLE = _crc_table()
 _WORD = 0xFFFFFFFF
 
 
-@njit(cache=CACHE)
+@kernel()
 def _crc32(data: Bytes, firsts: Ints, lasts: Ints) -> Ints:
     hashes = np.empty(len(firsts), np.int64)
     for row in range(len(hashes)):
@@ -75,7 +74,7 @@ def _crc32(data: Bytes, firsts: Ints, lasts: Ints) -> Ints:
     return hashes
 
 
-@njit(cache=CACHE)
+@kernel()
 def _murmur2(data: Bytes, firsts: Ints, lasts: Ints) -> Ints:
     """Made non-negative as Java makes it."""
     hashes, factor = np.empty(len(firsts), np.int64), 0x5BD1E995

@@ -10,10 +10,9 @@ from the line before. `data` always ends with a newline, which stops every scan.
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from banditstream.arrays import Bytes, Floats, Ints
-from banditstream.kernel_cache import CACHE
+from banditstream.kernel_cache import kernel
 
 CAUSES = (
     "",
@@ -47,24 +46,24 @@ class Columns(NamedTuple):
     odd: Ints  # for each of `articles`: its features with an id out of range
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _is_space(byte: int) -> bool:
     return byte == 32 or byte == 9 or byte == 13
 
 
-@njit(cache=CACHE, inline="always")
+@kernel(inline="always")
 def _ends_word(byte: int) -> bool:
     return _is_space(byte) or byte in (_NEWLINE, _BAR)
 
 
-@njit(cache=CACHE)
+@kernel()
 def _skip(data: Bytes, at: int) -> int:
     while _is_space(data[at]):
         at += 1
     return at
 
 
-@njit(cache=CACHE)
+@kernel()
 def _whole(data: Bytes, at: int) -> tuple[int, int]:
     """A whole number and the place after it; -1 if there is none."""
     value, first = 0, at
@@ -74,7 +73,7 @@ def _whole(data: Bytes, at: int) -> tuple[int, int]:
     return (value if 0 < at - first <= 18 else -1), at
 
 
-@njit(cache=CACHE)
+@kernel()
 def _decimal(data: Bytes, at: int) -> tuple[float, int]:
     """A decimal number and the place after it; NaN if there is none."""
     sign = -1.0 if data[at] == 45 else 1.0
@@ -103,7 +102,7 @@ def _decimal(data: Bytes, at: int) -> tuple[float, int]:
     return sign * (value * _POWERS[power] if power >= 0 else value / _POWERS[min(-power, 308)]), at
 
 
-@njit(cache=CACHE)
+@kernel()
 def _article(data: Bytes, at: int) -> tuple[int, int]:
     if data[at] | 32 == 105 and data[at + 1] | 32 == 100 and data[at + 2] == 45:  # id-
         at += 3
@@ -111,7 +110,7 @@ def _article(data: Bytes, at: int) -> tuple[int, int]:
     return (article if _ends_word(data[at]) else -1), at
 
 
-@njit(cache=CACHE)
+@kernel()
 def _features(data: Bytes, at: int, out: Floats, row: int) -> tuple[int, int]:
     """Read up to the next bar. Gives the count of ids out of range (-1 if malformed), and the place."""
     odd = 0
@@ -131,7 +130,7 @@ def _features(data: Bytes, at: int, out: Floats, row: int) -> tuple[int, int]:
     return odd, at
 
 
-@njit(cache=CACHE)
+@kernel()
 def _same(left: Bytes, right: Bytes) -> bool:
     if len(left) != len(right):
         return False
@@ -141,7 +140,7 @@ def _same(left: Bytes, right: Bytes) -> bool:
     return bool(difference == 0)
 
 
-@njit(cache=CACHE)
+@kernel()
 def parse(data: Bytes, at: int, line: int, out: Columns) -> tuple[int, int, int, int, int]:
     """Parse from `data[at]`, which starts line number `line`.
 

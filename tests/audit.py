@@ -221,7 +221,7 @@ class Audit:
             decision = awaited.pop((outcome["id"], outcome["seq"]), None)
             self._expect(decision == outcome, "altered outcome" if decision else "doubled outcome", outcome)
             self._check_rewards(outcome, rewards, hidden, excluded, outcome["id"] in closed)
-            if "logged" in outcome:
+            if "logged" in outcome or excluded == "conflict":  # a client's record may come second
                 self._check_logged(outcome, excluded, repeats, times_decided[outcome["id"]] > 1)
             closed.add(outcome["id"])
             self.counts[excluded or "counted"] += 1
@@ -278,7 +278,7 @@ class Audit:
                 earned[arms.index(arm)].append(click.get("reward", 1.0))
         unshown = unshown or waiting or len(unseen) == len(arms)
         reason = "stale" if outcome.get("stale") else "not_shown" if unshown else None
-        if "logged" in outcome and excluded in ("outage", "conflict"):
+        if excluded == "conflict" or ("logged" in outcome and excluded == "outage"):
             reason = excluded
         if self._final is not None:
             owed = [

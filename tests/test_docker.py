@@ -219,6 +219,7 @@ def grant_the_documented_acls(address, user):
         future.result()
 
 
+@pytest.mark.long
 def test_the_pods_run_over_sasl_with_the_documented_acls(image, cluster, tmp_path):
     authorizer = {
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",

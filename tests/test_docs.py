@@ -142,6 +142,7 @@ def test_the_tutorial_leads_to_a_measured_lift(kafka, tmp_path):
     assert report["buckets"]["learn"]["vs_control"]["low"] > 1
 
 
+@pytest.mark.long
 def test_shadow_mode_leads_to_an_estimate_and_a_warm_start(kafka, tmp_path):
     with Deployment(kafka, tmp_path, None) as shadow, Deployment(kafka, tmp_path, None) as live:
         sides = {"shadow": shadow, "live": live}

@@ -37,7 +37,7 @@ class Released(Site):
         for future in self.admin.delete_topics([*map(self.topic, ("relay", "lessons", "ledger"))]).values():
             future.result()
         wait_until(
-            lambda: sum(not each.partitions for each in topics.inspect_topics(kafka)) == 2, "the deletion"
+            lambda: sum(not each.partitions for each in topics.inspect_topics(kafka)) == 3, "the deletion"
         )
         producer = clients.producer(kafka, {"transactional.id": kafka.group})
         producer.init_transactions(60)

@@ -42,6 +42,7 @@ def write_shop(path, first_product, events=2000):
     return np.mean(best)
 
 
+@pytest.mark.long
 def test_a_policy_and_the_reward_model_use_them_on_products_that_came_later(tmp_path, monkeypatch):
     def run(*arguments):
         result = CliRunner().invoke(main, [*arguments, "--format", "vw", "--json"], catch_exceptions=False)

@@ -70,6 +70,7 @@ def ready_worker(deployment, **buckets):
     return worker
 
 
+@pytest.mark.long
 def test_a_trained_policy_earns_live_what_the_log_said_and_can_be_replaced(deployment, readers, tmp_path):
     path, recording = tmp_path / "policy", tmp_path / "recording"
     worker = ready_worker(deployment, holdout=1.0)

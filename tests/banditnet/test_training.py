@@ -37,6 +37,7 @@ def accuracy(probabilities, labels):
     return probabilities[np.arange(len(labels)), labels].mean()
 
 
+@pytest.mark.long
 def test_many_arms_are_learned_where_plain_ips_fails():
     (log, _), (test, labels) = clusters(30_000, 30), clusters(2000, 30, seed=1)
     options = replace(QUICK, steps=1000, translations=(0.9,))
@@ -105,6 +106,7 @@ def test_the_grid_brackets_the_logged_reward_finely(ctr):
     assert np.isclose(baselines, ctr).any()
 
 
+@pytest.mark.long
 def test_rare_noisy_clicks_are_learned():
     world, rows = World(Site(lifetime=np.inf), seed=2), 20_000
     visits, arms = world.visits(np.arange(rows)), np.arange(20)

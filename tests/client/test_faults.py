@@ -4,6 +4,8 @@ import threading
 from contextlib import contextmanager
 from random import Random
 
+import pytest
+
 from banditstream import Client
 from tests.client.shop import CONTEXT
 from tests.worker.live import Site
@@ -73,6 +75,7 @@ def test_killed_workers_cost_no_decision_and_no_lesson(kafka, tmp_path):
     assert counts["counted"] == len(visits) and counts["rewarded"] == client.counts["rewards"] > 0
 
 
+@pytest.mark.long
 def test_a_broker_s_restart_is_not_learned_as_visits_with_no_clicks(cluster, tmp_path):
     with (
         cluster(heap_mb=384) as broker,

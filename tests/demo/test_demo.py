@@ -40,6 +40,7 @@ def running(processes):
     return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.long
 def test_the_demo_ends_by_itself_with_a_clear_lift(demo):
     process = demo("--json", "--events", 40_000)
     report = orjson.loads(process.finish(300))

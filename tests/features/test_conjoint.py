@@ -36,6 +36,7 @@ def test_the_bilinear_model_recovers_its_own_click_rates():
     assert np.abs(rates(fitted) - rates(weights)).mean() < 0.1 * rates(weights).std()
 
 
+@pytest.mark.long
 def test_learned_features_recover_planted_clusters_and_beat_a_context_free_bandit():
     site = planted.Site.plant(0, articles=40)
     site.click_rates *= 4  # so that a short log will do

@@ -76,6 +76,7 @@ def test_two_roles_keep_their_own_places_in_one_partition():
         [places.count(role, sizes | {"model-clicks": 4}) for role in INPUT]
 
 
+@pytest.mark.long
 def test_each_event_counts_once_while_workers_come_and_die(kafka, tmp_path):
     with Tracked(kafka, tmp_path) as site:
         first = site.ready_worker()

@@ -165,6 +165,7 @@ def test_memory_follows_the_live_pool():
     assert len(model.totals().arms) <= 600
 
 
+@pytest.mark.long
 def test_a_million_arms_leave_a_small_model_that_holds_all_their_outcomes(tmp_path):
     model, contexts = LinUCB(1, 1, 1, 1, 1), np.ones((200, 1))
     for arms in np.arange(1_000_000).reshape(-1, 200):

@@ -69,6 +69,7 @@ def test_the_page_has_the_papers_four_figures_needs_no_other_file_and_keeps_text
     assert all(link.startswith("#") for link in re.findall(r'(?:href|src)="([^"]*)"', page))
 
 
+@pytest.mark.long
 def test_more_processes_give_the_same_numbers(days, report):
     run("compare", *days, "--out", days[0].with_name("parallel"), "--jobs", 2)
     assert days[0].with_name("parallel.csv").read_text() == report[1].with_suffix(".csv").read_text()

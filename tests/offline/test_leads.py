@@ -50,6 +50,7 @@ def comparison():
     return compare(CLICKS)
 
 
+@pytest.mark.long
 def test_the_rewards_unit_does_not_handicap_the_ucb_policies(comparison):
     in_cents = compare(CLICKS.with_columns(reward=CLICKS["reward"] * 6400))
     for policy in ("ucb", "linucb-disjoint"):

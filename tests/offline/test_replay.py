@@ -79,6 +79,7 @@ def test_a_fraction_is_learned_from_but_every_row_is_evaluated():
         evaluate_by_replay(log, {"seven": Always(7)})
 
 
+@pytest.mark.long
 def test_every_policy_that_learns_beats_random_and_a_seed_repeats():
     log = random_log(World(Site(ctr=0.15, live=5, lifetime=1e6)), np.arange(100_000))
     results = evaluate_by_replay(log, POLICY_NAMES, seed=3)

@@ -44,6 +44,7 @@ def test_a_feature_is_named_with_its_value():
     assert names == ["city", "new=false", "price=19.99", "size=none", "tags=a,c"]
 
 
+@pytest.mark.long
 def test_explain_and_show_name_what_the_model_has_learned(kafka, tmp_path):
     """Phones click on red arms, and desktops on blue ones."""
     rng = np.random.default_rng(0)

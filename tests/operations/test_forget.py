@@ -55,6 +55,7 @@ def test_a_wild_range_and_a_user_leave_no_trace_though_arms_were_folded_and_the_
     site.check(forgotten=forgotten)
 
 
+@pytest.mark.long
 def test_it_says_what_it_cannot_reach(site):
     worker, began = site.ready_worker(), now_ms()
     site.visit(100)

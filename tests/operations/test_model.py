@@ -59,6 +59,7 @@ def assert_same(found, expected):
     np.testing.assert_allclose(found.score(PROBES), expected.score(PROBES), atol=1e-9)
 
 
+@pytest.mark.long
 def test_an_imported_model_serves_and_survives_restarts(fresh, tmp_path):
     model = trained()
     for number in range(40):  # enough retired arms to fill the archive too

@@ -88,6 +88,7 @@ def bench(deployment, *arguments):
     return found
 
 
+@pytest.mark.long
 def test_bench_measures_in_its_own_topics_and_removes_only_those(deployment):
     found = bench(deployment, "--events", 5000, "--arms", 7)
     assert (found["events"], found["arms"], found["context_dim"]) == (5000, 7, 6)
@@ -95,6 +96,7 @@ def test_bench_measures_in_its_own_topics_and_removes_only_those(deployment):
     assert "6 context features" in _lines(found)[0]
 
 
+@pytest.mark.long
 def test_bench_measures_a_recordings_placements_through_a_worker_and_serve(deployment, recording):
     deployment.configure(model={"context_dim": None, "arm_dim": None}, placements=BANNER)
     found = bench(deployment, recording, "--events", 1000, "--serve")

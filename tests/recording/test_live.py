@@ -40,6 +40,7 @@ def _abort(deployment, value):
     [({"ridge": 1.0, "shared_ridge": 1.0}, 1, ["a0"]), ({}, 2, [])],
     ids=["a retirement", "tuned priors and slots"],
 )
+@pytest.mark.long
 def test_a_live_run_of_two_workers_replays_to_the_same_outcomes_and_model(
     deployment, tmp_path, priors, slots, retired
 ):
@@ -102,6 +103,7 @@ def test_a_live_run_of_two_workers_replays_to_the_same_outcomes_and_model(
     np.testing.assert_allclose(ours.score(contexts), theirs.score(contexts), rtol=0, atol=1e-9)
 
 
+@pytest.mark.long
 def test_a_worker_learns_from_an_old_recording_that_is_fed_to_it(deployment, tmp_path):
     deployment.configure(model={"context_dim": 2, "arm_dim": 0}, join={"max_decision_delay_s": 120.0})
     files = traffic(1000, every_s=60)

@@ -17,6 +17,7 @@ def gone(processes):
     return not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.long
 def test_processes_count_together_outlive_a_death_and_drain_without_loss(deployment):
     deployment.configure(serve={"port": 0, "processes": 2}, join={"window_s": 5})
     worker, server = deployment.start("worker"), deployment.start("serve")

@@ -32,6 +32,7 @@ def visits(count=20_000, lift=1.5):
     )
 
 
+@pytest.mark.long
 def test_watching_an_a_a_test_rarely_misleads_where_the_usual_interval_often_does():
     rates = study(Site(), runs=40)
     assert rates.ever_wrong <= 0.05
@@ -39,6 +40,7 @@ def test_watching_an_a_a_test_rarely_misleads_where_the_usual_interval_often_doe
     assert rates.usual_ever_wrong > 0.3
 
 
+@pytest.mark.long
 def test_a_lift_of_30_percent_is_found_among_crawlers():
     assert study(Site(lift=1.3, crawlers=20, split=DEFAULT), runs=20).ever_lift >= 0.8
 

@@ -6,6 +6,7 @@ from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import orjson
+import pytest
 from confluent_kafka import OFFSET_END, TopicPartition
 from confluent_kafka.admin import NewPartitions
 
@@ -71,6 +72,7 @@ def stored_offsets(deployment):
     return sum(checkpoint.restore(stored)[1].offsets.values()) if stored else 0
 
 
+@pytest.mark.long
 def test_totals_outlive_the_outcomes_and_a_gap_is_reported(deployment):
     deployment.configure(buckets={"holdout": 0.2})
     sidecar = Sidecar(deployment)
@@ -99,6 +101,7 @@ def test_totals_outlive_the_outcomes_and_a_gap_is_reported(deployment):
     assert sidecar.process.events("counts were lost")[0]["level"] == "error"
 
 
+@pytest.mark.long
 def test_counts_equal_a_recount_with_two_sidecars_and_the_workers_killed(deployment):
     deployment.configure(
         model={"context_dim": 2, "arm_dim": 0},
@@ -137,6 +140,7 @@ def test_counts_equal_a_recount_with_two_sidecars_and_the_workers_killed(deploym
     assert sidecars[0].process.events("restored")[0]["offsets"] > 0
 
 
+@pytest.mark.long
 def test_it_waits_for_topics_and_follows_new_partitions_and_a_broker_restart(cluster, tmp_path):
     with (
         cluster() as kafka,
@@ -177,6 +181,7 @@ def test_it_creates_its_topic_and_refuses_a_newer_checkpoint(deployment):
     assert "Traceback" not in refusal.log
 
 
+@pytest.mark.long
 def test_100000_live_arms_stay_exact_in_small_records_that_follow_the_events(deployment):
     ids = [hashlib.md5(b"%d" % number).hexdigest() for number in range(CROWDED_ARMS + 50)]
     # The live arms are those shown longest ago.

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 
 import orjson
+import pytest
 
 from banditstream import RelativeCtr
 from banditstream.simulate import read_labelled
@@ -46,6 +47,7 @@ def test_a_worker_learns_the_letters_with_one_decision_and_one_outcome_each(depl
     assert lift.report()["buckets"]["learn"]["relative_ctr"] > 10
 
 
+@pytest.mark.long
 def test_named_features_and_slots_work_in_shadow_and_then_live(deployment):
     schema = {"age": "number", "device": ["phone", "tv"], "city": {"type": "hashed", "buckets": 4}}
     features = {"context": schema, "arm": {"new": "boolean"}}

@@ -16,6 +16,7 @@ def brokers(cluster):
         yield running
 
 
+@pytest.mark.long
 def test_tls_with_sasl_works_and_no_password_is_shown(brokers, tmp_path):
     with Site(brokers.secure_address, tmp_path, client=brokers.secure_client, log={"level": "debug"}) as site:
         wrong = "not-" + brokers.password[::-1]
@@ -44,6 +45,7 @@ def token(_):
 """
 
 
+@pytest.mark.long
 def test_a_named_function_gives_oauth_tokens(brokers, tmp_path, monkeypatch):
     (tmp_path / "made_up_tokens.py").write_text(TOKENS)
     monkeypatch.syspath_prepend(tmp_path)
@@ -57,6 +59,7 @@ def test_a_named_function_gives_oauth_tokens(brokers, tmp_path, monkeypatch):
         assert "eyJhbGci" not in worker.stop() + worker.log
 
 
+@pytest.mark.long
 def test_the_coordinator_dies_mid_transaction_and_takes_the_clicks_topic_with_it(brokers, tmp_path):
     with Site(brokers.address, tmp_path, join={"max_decision_delay_s": float("inf")}) as site:
         site.ready_worker().stop()
@@ -92,6 +95,7 @@ def test_the_coordinator_dies_mid_transaction_and_takes_the_clicks_topic_with_it
         worker.stop()
 
 
+@pytest.mark.long
 def test_a_worker_is_not_ready_while_kafka_is_silent_and_can_stop_or_resume(brokers, tmp_path):
     def signal_brokers(number):
         for process in brokers._running.values():

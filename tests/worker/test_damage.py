@@ -31,6 +31,7 @@ def reconfigure(site, role, config):
         future.result(60)
 
 
+@pytest.mark.long
 def test_a_restore_ends_when_the_logs_end_in_aborts_markers_or_gaps(site):
     site.ready_worker(trip="SIGKILL:outcomes:all records")
     site.visit(300)
@@ -54,6 +55,7 @@ def test_a_restore_ends_when_the_logs_end_in_aborts_markers_or_gaps(site):
     assert {"e300", "e309"} <= {decision["id"] for decision in site.read("decisions", 10)}
 
 
+@pytest.mark.long
 def test_an_emptied_model_topic_is_reported_and_can_be_accepted(site):
     run_and_stop(site)
     site.admin.delete_topics([site.topic("model")])[site.topic("model")].result()
@@ -77,6 +79,7 @@ def test_a_missing_delta_is_reported(site):
 
 
 @pytest.mark.parametrize("damage", ["retention", "a malformed last record"])
+@pytest.mark.long
 def test_arms_that_their_topic_has_lost_keep_their_place_and_what_they_learned(site, damage):
     run_and_stop(site)
     before = site.stored().model()
@@ -115,6 +118,7 @@ def test_huge_records_do_not_stop_a_worker_on_topics_with_the_stock_limit(site):
     assert sum("max.message.bytes" in letter["cause"] for letter in letters) == 1
 
 
+@pytest.mark.long
 def test_retention_past_the_committed_offset_stops_the_worker_until_loss_is_accepted(site):
     run_and_stop(site)
     site.visit(100)
@@ -131,6 +135,7 @@ def test_retention_past_the_committed_offset_stops_the_worker_until_loss_is_acce
 
 
 @pytest.mark.parametrize("change", ["deleted", "reset"])
+@pytest.mark.long
 def test_changed_group_offsets_stop_the_worker_and_the_model_survives(site, change):
     run_and_stop(site)
     group = site.settings.kafka.group

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.worker.live import metrics, refusal
 
 STEPS = ("first record", "all records", "offsets", "committing", "committed")
@@ -20,6 +22,7 @@ def test_kill_at_each_step_of_every_commit_loses_and_doubles_nothing(site):
     assert counts["rewarded"] and counts["dead_letters"] == 1
 
 
+@pytest.mark.long
 def test_zombies_are_fenced_before_and_after_sending_offsets(site):
     # The transactions outlive the session, so that the group's generation must do the fencing.
     site.configure(kafka={"client": site.settings.kafka.client | {"transaction.timeout.ms": "60000"}})
@@ -41,6 +44,7 @@ def test_zombies_are_fenced_before_and_after_sending_offsets(site):
     heir.stop()
 
 
+@pytest.mark.long
 def test_open_windows_close_once_after_a_kill_with_no_more_traffic(site):
     first = site.ready_worker(trip="SIGKILL:outcomes:offsets")
     site.visit(500)
@@ -51,6 +55,7 @@ def test_open_windows_close_once_after_a_kill_with_no_more_traffic(site):
     assert site.check()["rewarded"]
 
 
+@pytest.mark.long
 def test_scaling_with_full_memory_and_during_a_restore(site):
     site.configure(join={"max_memory_mb": 0.05, "max_decision_delay_s": float("inf")})
     with site.traffic():
@@ -72,6 +77,7 @@ def test_scaling_with_full_memory_and_during_a_restore(site):
         worker.stop()
 
 
+@pytest.mark.long
 def test_an_instance_id_ends_its_predecessors_transaction_and_refuses_a_twin(site):
     patient = {"session.timeout.ms": "600000", "max.poll.interval.ms": "600000"}
     site.configure(kafka={"instance_id": "w0", "client": patient | {"transaction.timeout.ms": "600000"}})
@@ -100,6 +106,7 @@ def test_sigterm_hands_over_at_once_also_with_an_instance_id(site):
     site.check()  # long before its session would end
 
 
+@pytest.mark.long
 def test_a_frozen_learner_is_fenced_and_decisions_go_on_meanwhile(site):
     site.configure(kafka={"client": site.settings.kafka.client | {"transaction.timeout.ms": "60000"}})
     site.ready_worker().stop()

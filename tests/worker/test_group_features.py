@@ -3,6 +3,8 @@
 import signal
 import time
 
+import pytest
+
 from tests.deployment import Deployment, wait_until
 from tests.worker.live import Site
 
@@ -35,6 +37,7 @@ class Shop(Site):
         return event | {"context": context} | kinds[number % 3]
 
 
+@pytest.mark.long
 def test_kills_lose_and_double_nothing_with_every_feature_on(kafka, tmp_path):
     model = {"half_life_s": 30.0, "policy": "thompson"}
     join = {"max_decision_delay_s": float("inf")}

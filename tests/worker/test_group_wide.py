@@ -42,6 +42,7 @@ class Shop(Site):
         return audit.counts
 
 
+@pytest.mark.long
 def test_kills_lose_and_double_nothing_and_the_model_can_be_corrected_and_moved(kafka, tmp_path):
     with Shop(kafka, tmp_path) as shop, Shop(kafka, tmp_path) as other:
         shop.ready_worker().stop()  # which compiles the kernels before the traffic starts

@@ -5,6 +5,7 @@ import socket
 import time
 
 import numpy as np
+import pytest
 
 from tests.broker import _free_ports
 from tests.worker.live import get, metrics, refusal
@@ -47,6 +48,7 @@ def test_start_at_latest_applies_only_to_a_new_group(site):
     assert sorted(each["id"] for each in site.read("outcomes")) == [f"e{n}" for n in range(50, 80)]
 
 
+@pytest.mark.long
 def test_sigterm_during_start_up_and_during_a_restore_is_clean(site):
     site.configure(join={"window_s": 600.0})
     starting = site.worker()
@@ -80,6 +82,7 @@ def test_missing_topics_are_named(site):
     assert "absent" in message and "banditstream topics create" in message
 
 
+@pytest.mark.long
 def test_a_model_too_large_for_one_transaction_is_stored_and_restarts(site):
     site.configure(model={"context_dim": 257, "arm_dim": 0})
     contexts = np.random.default_rng(0).random((120, 257)).round(2).tolist()
@@ -99,6 +102,7 @@ def test_a_model_too_large_for_one_transaction_is_stored_and_restarts(site):
     assert site.stored().knowledge.cells.rows[:, 0].tolist() == [3] * 40
 
 
+@pytest.mark.long
 def test_what_the_schema_drops_is_counted_and_named(site):
     site.configure(model={"context_dim": None}, features={"context": {"device": ["phone"]}})
     worker = site.ready_worker()

@@ -126,6 +126,7 @@ def test_workers_learn_from_each_other_within_a_second():
         assert min(member.deciders.main.offer.learned for member in members) >= committed > 0
 
 
+@pytest.mark.long
 def test_state_and_restores_follow_what_is_live_and_not_the_history(monkeypatch):
     monkeypatch.setattr(journal, "MOST_RECORDS", 40)
     simulation, sizes = served(workers=2), []

@@ -63,6 +63,7 @@ def test_any_key_and_partitioner_joins_through_a_kill(site):
     assert site.check()["rewarded"] > 100
 
 
+@pytest.mark.long
 def test_topics_may_differ_in_partitions_and_grow_while_windows_are_open(site):
     site.configure(join={"window_s": 6.0})
     two_workers(site)
@@ -143,6 +144,7 @@ def test_windows_stay_open_while_clicks_lag(site):
     assert [outcome["rewards"] for outcome in site.read("outcomes", 100)] == [[1.0]] * 100
 
 
+@pytest.mark.long
 def test_settings_that_do_not_fit_the_stored_model_are_refused(site):
     site.ready_worker().stop()
     ends = site.ends("model")
